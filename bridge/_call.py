@@ -152,7 +152,10 @@ def _arguments(function: str, name: str, tree: Any) -> Iterator[Argument]:
 def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None:
     """A function is static, so an array bound into it would keep its first value in every later call."""
     for field in ("func", "args", "keywords"):
-        for keys, leaf in jax.tree.flatten_with_path(getattr(function, field))[0]:
+        bound = getattr(function, field)
+        with naming(f"{subject}.{field}"):
+            _outline(bound)
+        for keys, leaf in jax.tree.flatten_with_path(bound)[0]:
             inner = f"{subject}.{field}{jax.tree_util.keystr(keys)}"
             if isinstance(leaf, functools.partial):
                 _refuse_bound_arrays(inner, leaf)

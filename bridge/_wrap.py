@@ -96,12 +96,18 @@ def _outside_capture(call: Call) -> ExitStack:
         return stack.pop_all()
 
 
+# A wrapped function bound to an instance. Its docstring is the function's.
 class Method:
-    """A wrapped function bound to an instance."""
-
     def __init__(self, function: Wrapped, instance: object) -> None:
         self.__func__, self.__self__ = function, instance
-        self.__name__, self.__doc__ = function._source.name, function.__doc__
+
+    @property
+    def __name__(self) -> str:
+        return self.__func__._source.name
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.__func__.__doc__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Method) and self.__func__ is other.__func__ and self.__self__ is other.__self__

@@ -106,6 +106,8 @@ def test_an_unhashable_static_argument(value):
 def test_a_dictionary_that_cannot_be_sorted():
     with pytest.raises(jb.BridgeError, match="argument tree: JAX cannot flatten it"):
         jb.wrap(lambda tree: 0)({1: X, "a": X})
+    with pytest.raises(jb.BridgeError, match=r"argument fn\.args: JAX cannot flatten it"):
+        jb.wrap(lambda fn: 0)(partial(len, {1: 0, "a": 0}))
 
 
 def test_a_method_of_a_plain_object():
