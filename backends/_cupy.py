@@ -27,6 +27,16 @@ def _wrap_pointer(
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
 
+def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], device: int | None) -> Any:
+    with cupy.cuda.Device(device):
+        return cupy.empty(shape, dtype)
+
+
+def _pool_bytes(device: int) -> int:
+    with cupy.cuda.Device(device):
+        return int(cupy.get_default_memory_pool().total_bytes())
+
+
 def _make_contiguous(array: Any) -> Any:
     with array.device:
         if _supports_dtype(array.dtype):
@@ -51,6 +61,8 @@ BACKEND = Backend(
     describe=_describe,
     wrap_pointer=_wrap,
     current_stream=cupy.cuda.get_current_stream,
+    allocate=_allocate,
     make_contiguous=_make_contiguous,
+    pool_bytes=_pool_bytes,
     supports_dtype=_supports_dtype,
 )

@@ -11,17 +11,21 @@ import jax
 import machine as machines
 import memory
 import speed
+import transfers
+
+PARTS = ["speed", "memory", "staging"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on", nargs="+", choices=["gpu", "cpu"], help="default: the CPU, and a GPU if there is one")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="staging needs a GPU")
     parser.add_argument("--rounds", type=int, default=41, help="turns that each contender takes")
-    parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run; 0 skips it")
+    parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("benchmark.json"))
     options = parser.parse_args()
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    if options.rounds < 2 or options.calls < 1:
+        parser.error("--rounds must be at least 2, and --calls at least 1")
     # The baselines start JAX before jaxbridge can.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -32,16 +36,20 @@ def main() -> int:
             if options.on:
                 parser.error("there is no GPU that both JAX and CuPy can use")
             continue
-        result = report[name] = {"machine": machine.describe(), "memory": []}
+        result = report[name] = {"machine": machine.describe(), **{part: [] for part in PARTS}}
         print(f"\n{name.upper()}: {'; '.join(f'{key} {value}' for key, value in result['machine'].items())}\n")
         with jax.default_device(None if machine.device == jax.devices()[0] else machine.device):
-            result["speed"] = speed.run(machine, options.rounds)
-            print(*speed.table(machine, result["speed"]), sep="\n", flush=True)
-            if options.calls:
+            if "speed" in options.parts:
+                result["speed"] = speed.run(machine, options.rounds)
+                print(*speed.table(machine, result["speed"]), sep="\n", flush=True)
+            if "memory" in options.parts:
                 result["memory"] = memory.run(machine, options.calls)
                 print("", *memory.table(result["memory"]), sep="\n", flush=True)
+            if "staging" in options.parts and machine.is_gpu:
+                result["staging"] = transfers.run(machine, options.rounds)
+                print("", *transfers.table(result["staging"]), sep="\n", flush=True)
     options.json.write_text(json.dumps(report, indent=1) + "\n")
-    return 0 if all(row["met"] for result in report.values() for row in result["speed"] + result["memory"]) else 1
+    return 0 if all(row["met"] for result in report.values() for part in PARTS for row in result[part]) else 1
 
 
 if __name__ == "__main__":

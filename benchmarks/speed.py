@@ -143,10 +143,13 @@ def run(machine: Machine, rounds: int) -> list[dict[str, Any]]:
     return [measure(machine, signature, rounds) for signature in SIGNATURES]
 
 
-def table(machine: Machine, rows: list[dict[str, Any]]) -> Iterator[str]:
-    def cell(figures: dict[str, float], digits: int) -> str:
-        return f"{figures['median']:,.{digits}f} ± {(figures['q3'] - figures['q1']) / 2:,.{digits}f}"
+def cell(figures: dict[str, float] | None, digits: int) -> str:
+    if figures is None:
+        return ""
+    return f"{figures['median']:,.{digits}f} ± {(figures['q3'] - figures['q1']) / 2:,.{digits}f}"
 
+
+def table(machine: Machine, rows: list[dict[str, Any]]) -> Iterator[str]:
     first = HOST if machine.is_gpu else "np.asarray(jitted(x))"
     ratio = f"ratio to {JIT if machine.is_gpu else first}"
     yield f"| µs per call | {first} | {RECIPE} | {JIT} | {BRIDGE} | {ratio} | bytes copied | target |"

@@ -6,11 +6,26 @@ from importlib import import_module as _import_module
 # imported below, takes over its name.
 _import_module(f"{__name__}.backends")
 
-from jaxbridge._asarray import asarray  # noqa: E402
+from jaxbridge._asarray import asarray, from_pointer  # noqa: E402
 from jaxbridge._backend import Backend  # noqa: E402
+from jaxbridge._copyto import copyto  # noqa: E402
+from jaxbridge._empty import empty  # noqa: E402
 from jaxbridge._errors import BridgeError  # noqa: E402
+from jaxbridge._failures import synchronize  # noqa: E402
 from jaxbridge._registry import backends, register_backend  # noqa: E402
 from jaxbridge._stats import stats  # noqa: E402
 from jaxbridge._wrap import wrap  # noqa: E402
 
-__all__ = ["Backend", "BridgeError", "asarray", "backends", "register_backend", "stats", "wrap"]
+__all__ = [
+    "Backend",
+    "BridgeError",
+    "asarray",
+    "backends",
+    "copyto",
+    "empty",
+    "from_pointer",
+    "register_backend",
+    "stats",
+    "synchronize",
+    "wrap",
+]

@@ -1,19 +1,38 @@
-"""asarray: one array to another library."""
+"""asarray and from_pointer: one array, or one stretch of memory, as an array of a library."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from jaxbridge import _compat, _core, _cuda, _devices, _dtypes, _registry, _runtime, _transfer
-from jaxbridge._backend import HOST, Backend, check_dtype, is_jax, reaches
-from jaxbridge._call import Argument, read_leaf
+from jaxbridge import (
+    _compat,
+    _copying,
+    _core,
+    _cuda,
+    _devices,
+    _dtypes,
+    _failures,
+    _jax_ops,
+    _making,
+    _pending,
+    _protocols,
+    _registry,
+    _runtime,
+    _staged,
+    _transfer,
+)
+from jaxbridge._backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
+from jaxbridge._call import read_array
+from jaxbridge._copying import Place
 from jaxbridge._core import Buffer
-from jaxbridge._devices import Device
-from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming, type_name
-from jaxbridge._kinds import Role
+from jaxbridge._devices import Device, DeviceOption
+from jaxbridge._errors import BridgeBufferError, BridgeTypeError, BridgeValueError, naming, quoted
 from jaxbridge._options import Options
 from jaxbridge._placement import nearest_location
 
+_SUBJECT = "asarray: argument x"
 
-def asarray(x: Any, *, to: str, device: _devices.DeviceOption = None, copy: bool | None = None) -> Any:
+
+def asarray(x: Any, *, to: str, device: DeviceOption = None, copy: bool | None = None) -> Any:
     """`x` as an array of the library `to`, with the same dtype, sharing memory where that is possible.
 
     JAX assumes that its arrays never change, so it is given a copy of mutable memory unless `copy=False`.
@@ -27,95 +46,181 @@ def asarray(x: Any, *, to: str, device: _devices.DeviceOption = None, copy: bool
     Options(to=to, device=device, copy=copy)
     target = _registry.by_name(to)
     _runtime.start()
-    with naming("asarray: argument x"):
-        source = _read(x)
-        here = _location(source)
-        wanted = _devices.resolve(device, None if here == HOST else here)
+    _pending.raise_failures()
+    return _failures.attempt(_SUBJECT, lambda: _convert(x, target, device, copy))
+
+
+def from_pointer(
+    ptr: int,
+    shape: Sequence[int],
+    dtype: Any,
+    *,
+    device: DeviceOption,
+    owner: object,
+    to: str,
+    strides: Sequence[int] | None = None,
+    stream: Any = None,
+) -> Any:
+    """An array of the library `to` on memory that something else owns. Nothing is copied.
+
+    Args:
+        device: Where the memory is: "cpu", "cuda", "cuda:1" or a `jax.Device`.
+        owner: Kept alive until the array and all its views are gone.
+        strides: In bytes. By default, C order.
+        stream: The CUDA stream on which the owner uses the memory, as a handle or an object with
+            `__cuda_stream__`. Without it, the host waits for the GPU now and when the array is dropped.
+    """
+    Options(to=to, device=device)
+    target = _registry.by_name(to)
+    _runtime.start()
+    with naming("from_pointer"):
+        if device is None:
+            raise BridgeTypeError("device=None does not say where the memory is. Pass 'cpu' or 'cuda'.")
+        wanted = _devices.resolve(device, None)
+        location = _devices.location_of(wanted)
+        if location is None:
+            raise BridgeValueError(f"memory on {wanted} has no address that others can use. Pass 'cpu' or 'cuda'.")
+        buffer = _core.from_description(
+            (ptr, _dtypes.as_shape(shape), strides, _dtypes.as_dtype(dtype), location), owner
+        )
+        if location != HOST and buffer.nbytes:
+            buffer = _protocols.located(buffer)
+            wanted = _devices.resolve(device, buffer.device)
+            if _devices.location_of(wanted) != buffer.device:
+                raise BridgeValueError(f"the memory is on cuda:{buffer.device}, not on {wanted}. Correct device=.")
+        _check_stream(stream, buffer)
+        source = Place(buffer, _protocols.on_stream(int, stream))
         if is_jax(target):
-            return _to_jax(x, source, wanted, copy)
-        location = nearest_location(target, here) if wanted is None else _devices.location_of(wanted)
-        if location is None or not reaches(target, location):
-            raise BridgeValueError(
-                f"{to} arrays cannot live on {wanted}. Leave device= out, or choose another library."
-            )
-        if not _dtypes.is_numeric(source.dtype):
-            raise BridgeTypeError(f"only JAX has dtype {source.dtype}. Convert a key with jax.random.key_data.")
-        check_dtype(target, source.dtype)
-        if source.role is Role.JAX:
-            return _from_jax(x, target, location, copy)
-        return _between(x, source, target, location, copy)
+            reason = _transfer.obstacle(buffer) if buffer.nbytes else None
+            array = None if reason else _to_jax(None, source, wanted, copy=False)
+        else:
+            target = as_target(target)
+            _check_target(target, buffer.device, buffer.dtype)
+            array, reason = _share(source, target)
+        if reason:
+            raise BridgeBufferError(f"{to} cannot view this memory because {reason}. Use another library for it.")
+        return array
 
 
-def _read(x: Any) -> Argument:
-    if _registry.by_type(type(x)) is not None or hasattr(x, "shape"):
-        source = read_leaf(x, "x", "x")
-        if source.backend is not None:
-            return source
-    raise BridgeTypeError(f"a {type_name(type(x))} is not a concrete array. Make it one first, as with numpy.array.")
+def _check_stream(stream: Any, buffer: Buffer) -> None:
+    if stream is not None and buffer.device == HOST:
+        raise BridgeValueError("host memory has no stream. Wait for the work on it, and leave stream= out.")
+    try:
+        _core.Stream(stream)
+    except Exception as error:
+        raise BridgeTypeError(
+            f"stream={stream!r} is no stream ({quoted(error)}). Pass a handle or an object with __cuda_stream__."
+        ) from error
 
 
-def _location(source: Argument) -> int | None:
-    if source.role is Role.FOREIGN:
-        return source.location
-    return _devices.location_of(min(source.sharding.device_set, key=lambda device: device.id))
+def _convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -> Any:
+    source = read_array(x)
+    if source is None:
+        here = _devices.location_of(min(x.sharding.device_set, key=lambda each: each.id))
+    else:
+        here = source.buffer.device
+    wanted = _devices.resolve(device, None if here == HOST else here)
+    if is_jax(target):
+        return _within_jax(x, wanted, copy) if source is None else _to_jax(x, source, wanted, copy)
+    is_own = source is not None and source.backend is target
+    # With no device named, a copy of a staged array is staged too.
+    target = as_target(target, is_own and wanted is None and source is not None and source.buffer.is_staged)
+    location = nearest_location(target, here) if wanted is None else _devices.location_of(wanted)
+    location = _check_target(target, location, x.dtype if source is None else _dtypes.native(source.buffer.dtype))
+    if source is None:
+        return _from_jax(x, target, location, copy)
+    stays = location == here and (not source.buffer.is_staged or wanted is None or target.needs_staging is True)
+    if is_own and stays and not copy and not _dtypes.is_numpy_scalar(x):
+        return x
+    return _between(x, source, target, location, copy)
 
 
-def _to_jax(x: Any, source: Argument, device: Device | None, copy: bool | None) -> Any:
-    if source.role is Role.JAX:
-        if device is None or _devices.sole_device(source.sharding) == device:
-            return _transfer.jax_copy(x, x.dtype) if copy else x
-        if copy is False:
-            raise _transfer.copy_refused(f"it is not on {device}")
-        return _transfer.move(x, device, may_alias=not copy)
-    buffer = _core.describe(x, source.library)
+def _check_target(target: Backend, location: int | None, dtype: Any) -> int:
+    if location is None or not reaches(target, location):
+        where = "that device" if location is None else _devices.location_name(location)
+        raise BridgeValueError(f"{target.name} arrays cannot live on {where}. Choose another device or library.")
+    if not _dtypes.is_numeric(dtype):
+        raise BridgeTypeError(f"only JAX has dtype {dtype}. Convert a key with jax.random.key_data.")
+    check_dtype(target, dtype)
+    return location
+
+
+def _within_jax(x: Any, device: Device | None, copy: bool | None) -> Any:
+    if device is None or _devices.sole_device(x.sharding) == device:
+        return _jax_ops.copy(x, x.dtype) if copy else x
+    if copy is False:
+        raise _transfer.copy_refused(f"it is not on {device}")
+    return _jax_ops.move(x, device, may_alias=not copy)
+
+
+def _to_jax(x: Any, source: Place, device: Device | None, copy: bool | None) -> Any:
+    buffer, backend = source
     device = device or _devices.device_at(buffer.device)
+    location = _devices.location_of(device)
     if copy is not False or buffer.nbytes == 0:
-        return _transfer.to_jax(x, buffer, source.library, device, source.dtype)
-    elsewhere = None if _devices.location_of(device) == buffer.device else f"it is not on {device}"
-    if reason := elsewhere or _transfer.obstacle(buffer):
+        buffer, _ = _staged.fetched(_SUBJECT, source, for_gpu=False)
+        return _transfer.to_jax(x, buffer, backend, device, _dtypes.native(buffer.dtype))
+    if reason := _transfer.obstacle(buffer) if location == buffer.device else f"it is not on {device}":
         raise _transfer.copy_refused(reason)
     if buffer.device == HOST:
         return _compat.entry_points().view(buffer, device)
-    with _cuda.current_stream(source.library, buffer.device) as (gpu, stream):
+    with _cuda.current_stream(backend, buffer.device) as (gpu, stream):
         # The view is made after the wait, so that JAX's transfer streams come after it too.
         gpu.xla_waits_for(stream)
         return _compat.entry_points().view(buffer.with_owner(_cuda.Loan(buffer, stream, None)), device)
 
 
 def _from_jax(x: Any, target: Backend, location: int, copy: bool | None) -> Any:
-    if _transfer.lies_at(x, location):
-        return _transfer.from_jax(_transfer.jax_copy(x, x.dtype) if copy else x, target, location, exclusive=bool(copy))
-    if copy is False:
+    if copy is not False:
+        is_copy = bool(copy) and _jax_ops.lies_at(x, location)
+        array = _jax_ops.copy(x, x.dtype) if is_copy else x
+        return _transfer.from_jax(_SUBJECT, array, target, location, exclusive=is_copy)
+    if not _jax_ops.lies_at(x, location):
         raise _transfer.copy_refused(f"DLPack cannot export it whole on {_devices.location_name(location)}")
-    return _transfer.from_jax(x, target, location, exclusive=False)
+    array = _core.make_array(_copying.lent(x, target, location).buffer, target)
+    if array is NotImplemented:
+        raise _transfer.copy_refused(_declines(target))
+    return array
 
 
-def _between(x: Any, source: Argument, target: Backend, location: int, copy: bool | None) -> Any:
-    backend = source.library
-    buffer = _core.describe(x, backend)
-    if buffer.device != location:
-        if copy is False:
-            raise _transfer.copy_refused(f"it is not on {_devices.location_name(location)}")
-        # The first copy is made on a GPU: the source's if it has one, else the target's.
-        device = _devices.cuda_device(location if buffer.device == HOST else buffer.device)
-        private = _transfer.to_jax(x, buffer, backend, device, source.dtype)
-        return _transfer.from_jax(private, target, location, exclusive=True)
-    if backend is target and not copy and not source.is_numpy_scalar:
-        return x
-    if copy or not _others_can_share(buffer):
-        if copy is False:
-            raise _transfer.copy_refused("DLPack consumers cannot be relied on to take its strides or byte order")
-        buffer = _transfer.contiguous(x, buffer, backend)
-    if location == HOST:
-        return _core.make_array(buffer, target)
-    with (
-        _cuda.current_stream(backend, location) as (gpu, lender),
-        _cuda.current_stream(target, location) as (_, borrower),
-    ):
-        gpu.order(lender.handle(), borrower.handle())
-        return _core.make_array(buffer.with_owner(_cuda.Loan(buffer, lender, borrower)), target)
+def _between(x: Any, source: Place, target: Backend, location: int, copy: bool | None) -> Any:
+    here = source.buffer.device
+    reason: str | None = f"it is not on {_devices.location_name(location)}"
+    if here == location and not copy:
+        array, reason = _share(source, target)
+        if reason is None:
+            return array
+    if copy is False:
+        raise _transfer.copy_refused(str(reason))
+    if source.buffer.is_staged:
+        source = _staged.fetched(_SUBJECT, source, for_gpu=location != HOST)
+        if location == HOST and source.buffer.dtype.isnative:
+            return _making.make(_SUBJECT, source.buffer, target)
+    elif here != location and HOST not in (here, location):
+        # XLA knows which GPUs reach each other.
+        device = _devices.cuda_device(location)
+        private = _transfer.to_jax(x, source.buffer, source.backend, device, source.buffer.dtype)
+        return _transfer.from_jax(_SUBJECT, private, target, location, exclusive=True)
+    return _making.duplicate(_SUBJECT, source, target, location)
 
 
-def _others_can_share(buffer: Buffer) -> bool:
-    itemsize = buffer.dtype.itemsize
-    return buffer.dtype.isnative and all(step >= 0 and step % itemsize == 0 for step in buffer.strides or ())
+def _share(source: Place, target: Backend) -> tuple[Any, str | None]:
+    """An array of `target` on the same memory, or why there cannot be one."""
+    buffer, backend = source
+    if buffer.is_staged:
+        return None, "only its backend's hooks can reach its memory"
+    if not buffer.dtype.isnative or any(step < 0 or step % buffer.dtype.itemsize for step in buffer.strides or ()):
+        return None, "DLPack consumers cannot be relied on to take its strides or byte order"
+    if buffer.device != HOST:
+        with (
+            _cuda.current_stream(backend, buffer.device) as (gpu, lender),
+            _cuda.current_stream(target, buffer.device) as (_, borrower),
+        ):
+            gpu.order(lender.handle(), borrower.handle())
+            buffer = buffer.with_owner(_cuda.Loan(buffer, lender, borrower))
+    array = _core.make_array(buffer, target)
+    return array, _declines(target) if array is NotImplemented else None
+
+
+def _declines(target: Backend) -> str:
+    return f"the {target.name} backend cannot make an array on given memory there"

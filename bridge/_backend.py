@@ -1,12 +1,22 @@
 """What the bridge needs to know about one array library."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import NotImplementedType
 from typing import Any
 
 import numpy as np
 
-from jaxbridge._errors import BridgeTypeError, BridgeValueError
+from jaxbridge._errors import (
+    BridgeError,
+    BridgeMemoryError,
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+    quoted,
+)
+from jaxbridge.staging._pool import Fence
 
 HOST = -1
 """The device number of host memory. A GPU's number is its CUDA ordinal."""
@@ -20,6 +30,7 @@ class Backend:
     """Teaches jaxbridge one array type. A type that speaks DLPack needs `from_dlpack` alone.
 
     Devices are numbers: a CUDA ordinal, or -1 for the host. Strides count bytes; None means C order.
+    A copy hook returns None once it has finished, or else an object with a Future's `done()` and `result()`.
 
     Attributes:
         name: What `to=` calls this backend.
@@ -27,14 +38,23 @@ class Backend:
         platforms: Where its arrays can live: "cpu", "cuda" or both.
         from_dlpack: `(producer) -> array`. Makes an array on a DLPack producer's memory.
         wrap_pointer: `(pointer, shape, strides, dtype, device, owner) -> array`. A quicker way to make
-            one. The array must keep `owner` alive. `len(owner)` is the size of the memory in bytes; on
-            the host, `owner` is also a buffer of those bytes.
+            one; NotImplemented declines. The array must keep `owner` alive. `len(owner)` is the size of
+            the memory in bytes; on the host, `owner` is also a buffer of those bytes.
         describe: `(array) -> (pointer, shape, strides, dtype, device)`. A quicker way to read an array
-            than `__dlpack__`.
-        current_stream: `(device) -> stream`, as a handle or an object with `__cuda_stream__`. Needed
-            for "cuda".
+            than `__dlpack__`. NotImplemented says that it needs staging.
+        current_stream: `(device) -> stream`, as a handle or an object with `__cuda_stream__`. Without
+            it, the host waits for the GPU before and after each call.
+        allocate: `(shape, dtype, device) -> array`, C-ordered and uninitialised. `device` is None for
+            an array that needs staging.
         make_contiguous: `(array) -> array`. A new C-ordered copy of a GPU array, on its own device and
-            that device's current stream. Without it, GPU arrays that need a copy are refused.
+            that device's current stream.
+        needs_staging: True, or `(array) -> bool`, for arrays that XLA cannot reach. They need a `shape`
+            and a NumPy `dtype`.
+        copy_to_host: `(out, array, offset)`. Fills the 1-D NumPy array `out` from the elements of a
+            staged array in C order, beginning at `offset`.
+        copy_from_host: `(array, source)`. Fills a staged array from a C-ordered NumPy array like it.
+        allocate_pinned: `(nbytes) -> buffer`. Writable pinned memory, freed when the buffer is dropped.
+        pool_bytes: `(device) -> int`. How much of a GPU the library holds, for out-of-memory errors.
         supports_dtype: `(dtype) -> bool`. Whether results of this dtype can be made.
         refuse: `(type) -> str | None`. Why a subclass must not be treated as a plain array.
     """
@@ -44,14 +64,22 @@ class Backend:
     platforms: tuple[str, ...] = ("cpu",)
     from_dlpack: Callable[[Any], Any] | None = None
     wrap_pointer: Callable[[int, Shape, Shape | None, np.dtype[Any], int, Any], Any] | None = None
-    describe: Callable[[Any], Description] | None = None
+    describe: Callable[[Any], Description | NotImplementedType] | None = None
     current_stream: Callable[[int], Any] | None = None
+    allocate: Callable[[Shape, np.dtype[Any], int | None], Any] | None = None
     make_contiguous: Callable[[Any], Any] | None = None
+    needs_staging: bool | Callable[[Any], bool] = False
+    copy_to_host: Callable[[np.ndarray, Any, int], Fence | None] | None = None
+    copy_from_host: Callable[[Any, np.ndarray], Fence | None] | None = None
+    allocate_pinned: Callable[[int], Any] | None = None
+    pool_bytes: Callable[[int], int] | None = None
     supports_dtype: Callable[[np.dtype[Any]], bool] | None = None
     refuse: Callable[[type], str | None] | None = None
 
     def __post_init__(self) -> None:
         subject = f"Backend {self.name!r}"
+        if not isinstance(self.name, str):
+            raise BridgeTypeError(f"{subject}: its name is not a string. Pass one.")
         types = self.array_types
         if not (isinstance(types, tuple) and types and all(isinstance(t, type) for t in types)):
             raise BridgeTypeError(f"{subject}: array_types is {types!r}. Pass a tuple of classes.")
@@ -59,10 +87,54 @@ class Backend:
             raise BridgeValueError(
                 f"{subject}: platforms is {self.platforms!r}. Pass a tuple of 'cpu', 'cuda' or both."
             )
-        if self.from_dlpack is None and self.wrap_pointer is None:
-            raise BridgeValueError(f"{subject} cannot make arrays. Give it from_dlpack or wrap_pointer.")
-        if "cuda" in self.platforms and self.current_stream is None and not is_jax(self):
-            raise BridgeValueError(f"{subject} has GPU arrays but no order for their work. Give it current_stream.")
+        check_hooks(subject, {hook: getattr(self, hook) for hook in HOOKS})
+        if self.needs_staging and self.copy_to_host is None:
+            raise BridgeValueError(f"{subject} has arrays that need staging. Give it copy_to_host.")
+        fills = self.allocate is not None and (self.needs_staging is not True or self.copy_from_host is not None)
+        if self.from_dlpack is None and self.wrap_pointer is None and not fills:
+            raise BridgeValueError(
+                f"{subject} cannot make arrays. Give it from_dlpack, wrap_pointer, or allocate and copy_from_host."
+            )
+
+
+HOOKS = tuple(f.name for f in dataclasses.fields(Backend) if f.name not in ("name", "array_types", "platforms"))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Guest(Backend):
+    """Stands in for the backend of arrays that have none. `results` makes arrays like them, if anything can."""
+
+    results: Backend | None = None
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def check_hooks(subject: str, hooks: dict[str, Any]) -> None:
+    for name, hook in hooks.items():
+        if name not in HOOKS:
+            raise BridgeTypeError(f"{subject}: there is no hook named {name}. Use one of {', '.join(HOOKS)}.")
+        if not (callable(hook) or (isinstance(hook, bool) if name == "needs_staging" else hook is None)):
+            raise BridgeTypeError(f"{subject}: {name} is {hook!r}. Pass a function.")
+
+
+def call_hook(backend: Backend, hook: str, *args: Any) -> Any:
+    try:
+        return getattr(backend, hook)(*args)
+    except Exception as error:
+        raise hook_failure(backend, hook, error) from error
+
+
+def hook_failure(backend: Backend, hook: str, error: Exception) -> BridgeError:
+    kind = BridgeMemoryError if isinstance(error, MemoryError) else BridgeRuntimeError
+    return kind(f"the {backend.name} backend's {hook} hook failed ({quoted(error)}).")
+
+
+def as_target(backend: Backend, like_staged: bool = False) -> Backend:
+    """The backend to make arrays with: one that can only copy them in, if they are to be staged."""
+    if not (like_staged or backend.needs_staging is True) or None in (backend.allocate, backend.copy_from_host):
+        return backend
+    return dataclasses.replace(backend, platforms=("cpu",), from_dlpack=None, wrap_pointer=None, needs_staging=True)
 
 
 def is_jax(backend: Backend) -> bool:
@@ -75,7 +147,7 @@ def reaches(backend: Backend, location: int) -> bool:
 
 
 def check_dtype(backend: Backend, dtype: np.dtype[Any]) -> None:
-    if backend.supports_dtype is not None and not backend.supports_dtype(dtype):
+    if backend.supports_dtype is not None and not call_hook(backend, "supports_dtype", dtype):
         raise BridgeTypeError(
             f"{backend.name} has no dtype {dtype}. Cast it in JAX first, or ask for to='jax' or to='numpy'."
         )

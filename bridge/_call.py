@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxbridge import _core
+from jaxbridge import _core, _protocols
 from jaxbridge._backend import Backend
+from jaxbridge._copying import Place
+from jaxbridge._dtypes import is_numpy_scalar, native
 from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming, type_name
-from jaxbridge._kinds import Role, is_foreign, kind_of
+from jaxbridge._kinds import Role, is_foreign, kind_of, speaks_protocol
 from jaxbridge._source import Source
-from jaxbridge._transfer import native
 from jaxbridge._trees import Outline, Parcel, outline
 
 
@@ -31,6 +31,7 @@ class Argument:
     # Of foreign arrays:
     location: int | None = None
     is_numpy_scalar: bool = False
+    is_staged: bool = False
     # Of JAX arrays:
     sharding: Any = None
     committed: bool = False
@@ -159,7 +160,7 @@ def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None
             inner = f"{subject}.{field}{jax.tree_util.keystr(keys)}"
             if isinstance(leaf, functools.partial):
                 _refuse_bound_arrays(inner, leaf)
-            elif is_foreign(leaf) and not isinstance(leaf, np.generic):
+            elif is_foreign(leaf) and not is_numpy_scalar(leaf) and not isinstance(leaf, bytes):
                 raise BridgeTypeError(
                     f"{inner}: functools.partial is static, so later writes to this array would be missed. "
                     "Use jax.tree_util.Partial, or pass the array separately."
@@ -169,10 +170,7 @@ def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None
 def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
     role, _, backend = kind_of(type(leaf))
     if role is Role.JAX:
-        if leaf.is_deleted():
-            raise BridgeValueError(
-                "this JAX array has been deleted, or donated to an earlier call. Use that call's result instead."
-            )
+        _refuse_deleted(leaf)
         return Argument(
             path,
             subject,
@@ -183,16 +181,40 @@ def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
             sharding=leaf.sharding,
             committed=leaf.committed,
         )
-    if backend is None:
+    if role not in (Role.FOREIGN, Role.GUEST):
         return Argument(path, subject, role)
-    buffer = _core.describe(leaf, backend)
+    buffer, backend = read_foreign(leaf)
     return Argument(
         path,
         subject,
-        role,
+        Role.FOREIGN,
         backend,
         buffer.shape,
         native(buffer.dtype),
         location=buffer.device,
-        is_numpy_scalar=isinstance(leaf, np.generic),
+        is_numpy_scalar=is_numpy_scalar(leaf),
+        is_staged=buffer.is_staged,
     )
+
+
+def read_foreign(leaf: Any) -> Place:
+    backend = kind_of(type(leaf)).backend
+    return _protocols.adopt(leaf) if backend is None else Place(_core.describe(leaf, backend), backend)
+
+
+def read_array(x: Any) -> Place | None:
+    """One concrete array. None if it is JAX's."""
+    role = kind_of(type(x)).role
+    if role is Role.JAX:
+        _refuse_deleted(x)
+        return None
+    if role is Role.FOREIGN or (role is Role.GUEST and (hasattr(x, "shape") or speaks_protocol(x))):
+        return read_foreign(x)
+    raise BridgeTypeError(f"a {type_name(type(x))} is not a concrete array. Make it one first, as with numpy.array.")
+
+
+def _refuse_deleted(array: Any) -> None:
+    if array.is_deleted():
+        raise BridgeValueError(
+            "this JAX array has been deleted, or donated to an earlier call. Use that call's result instead."
+        )

@@ -19,22 +19,28 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 import collections
+import enum
 import weakref
+from operator import index as index_of
 
 import numpy
 from jax.tree_util import tree_flatten
 
 from jaxbridge import _backend, _dtypes, _kinds, _registry
-from jaxbridge._errors import BridgeBufferError, BridgeRuntimeError, BridgeTypeError
+from jaxbridge._errors import (
+    BridgeBufferError, BridgeDriverError, BridgeError, BridgeRuntimeError, BridgeTypeError, quoted,
+)
 from jaxbridge.staging import _host
 
 include "core/state.pxi"
 include "core/dlpack.pxi"
 include "core/buffer.pxi"
 include "core/fields.pxi"
+include "core/arrays.pxi"
 include "core/streams.pxi"
 include "core/lending.pxi"
 include "core/views.pxi"
+include "core/ferry.pxi"
 include "core/dispatch.pxi"
 include "core/signature.pxi"
 include "core/function.pxi"

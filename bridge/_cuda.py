@@ -1,69 +1,122 @@
-"""The CUDA driver, from NVIDIA's cuda-bindings. Nothing here runs until a GPU array is seen."""
+"""Each GPU's streams: whose is current, how they are ordered, and the one that staging uses."""
 
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from jaxbridge import _compat, _core, _devices
-from jaxbridge._backend import Backend
-from jaxbridge._errors import INSTALL_CUDA, BridgeImportError, BridgeRuntimeError
+from jaxbridge import _compat, _core, _devices, _driver
+from jaxbridge._backend import Backend, Guest
+from jaxbridge._errors import BridgeError
 
-# Fixes the signatures of the functions that cuGetProcAddress returns.
-_DRIVER_API_VERSION = 12000
+_NON_BLOCKING, _DISABLE_TIMING = 1, 2
 
 _lock = threading.Lock()
 # By JAX device, because a client that replaces a cleared one has streams of its own.
 _gpus: dict[_devices.Device, _core.Gpu] = {}
 
 
-def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise BridgeImportError(f"GPU arrays need the cuda-bindings package ({error}); {INSTALL_CUDA}.") from error
-    return driver
-
-
-def _checked(name: str, *args: Any) -> Any:
-    status, *values = getattr(_driver(), name)(*args)
-    if status:
-        raise BridgeRuntimeError(f"{name} failed with {status!r}. Check the NVIDIA driver with nvidia-smi.")
-    return values[0] if values else None
-
-
-def driver_addresses() -> dict[str, int]:
-    _checked("cuInit", 0)
-    addresses = {
-        name: int(_checked("cuGetProcAddress", name.encode(), _DRIVER_API_VERSION, 0))
-        for name in _core.DRIVER_FUNCTIONS
-    }
-    if not all(addresses.values()):
-        raise BridgeRuntimeError("The NVIDIA driver is older than CUDA 12. Update it.")
-    return addresses
-
-
 def gpu(ordinal: int) -> _core.Gpu:
     device = _devices.cuda_device(ordinal)
     with _lock:
         if device not in _gpus:
+            addresses = _driver.addresses(_core.DRIVER_FUNCTIONS)
+            context = _driver.call("cuDevicePrimaryCtxRetain", _driver.call("cuDeviceGet", ordinal))
             find_stream = functools.partial(_compat.xla_stream, device)
-            addresses = driver_addresses()
-            context = _checked("cuDevicePrimaryCtxRetain", _checked("cuDeviceGet", ordinal))
-            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, find_stream)
+            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, find_stream, _new_stream)
         return _gpus[device]
+
+
+def gpus_in_use() -> list[_core.Gpu]:
+    return list(_gpus.values())
+
+
+def _new_stream() -> int:
+    return int(_driver.call("cuStreamCreate", _NON_BLOCKING))
+
+
+@contextmanager
+def entered(device: _core.Gpu) -> Iterator[_core.Gpu]:
+    previous = device.enter()
+    try:
+        yield device
+    finally:
+        device.leave(previous)
 
 
 @contextmanager
 def current_stream(backend: Backend, ordinal: int) -> Iterator[tuple[_core.Gpu, _core.Stream]]:
     """A library's stream on one GPU, with that GPU current. Raises if the stream is capturing."""
-    device = gpu(ordinal)
-    previous = device.enter()
-    try:
+    with entered(gpu(ordinal)) as device:
         yield device, device.current_stream(backend)
-    finally:
-        device.leave(previous)
+
+
+def _staging_stream(ordinal: int) -> int:
+    with entered(gpu(ordinal)) as device:
+        return device.staging_stream().handle()
+
+
+STAGING = Guest(name="staging", array_types=(object,), current_stream=_staging_stream)
+"""The "library" of GPU memory that only the bridge sees."""
+
+
+class Link:
+    """Copies on one stream. Its GPU must be current."""
+
+    def __init__(self, device: _core.Gpu, stream: _core.Stream) -> None:
+        self.gpu, self.handle = device, stream.handle()
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self.gpu.copy(destination, source, nbytes, self.handle)
+
+    def fence(self) -> "Event":
+        return Event(self.handle)
+
+    def wait(self) -> None:
+        self.gpu.synchronize(self.handle)
+
+    @staticmethod
+    def is_pinned(pointer: int, nbytes: int) -> bool:
+        allocation = _driver.allocation_at(pointer)
+        return allocation is not None and allocation.is_pinned and pointer + nbytes <= allocation.end
+
+
+@contextmanager
+def link(ordinal: int, *backends: Backend) -> Iterator[Link]:
+    """A link whose copies behave like a kernel on the current stream of each of these libraries."""
+    with entered(gpu(ordinal)) as device:
+        streams = [device.current_stream(backend) for backend in backends]
+        own = next((stream for stream in streams if stream.is_known()), None) or device.staging_stream()
+        for stream in streams:
+            device.order(stream.handle(), own.handle())
+        try:
+            yield Link(device, own)
+        finally:
+            for stream in streams:
+                device.order(own.handle(), stream.handle())
+
+
+class Event:
+    """What is queued on a stream of the current GPU now, as a fence."""
+
+    _event: Any = None
+
+    def __init__(self, stream: int) -> None:
+        self._event = _driver.call("cuEventCreate", _DISABLE_TIMING)
+        _driver.call("cuEventRecord", self._event, stream)
+
+    def done(self) -> bool:
+        return _driver.has_passed(self._event)
+
+    def result(self) -> None:
+        _driver.call("cuEventSynchronize", self._event)
+
+    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+        if self._event is not None and not is_stopped():
+            # A GPU that has faulted refuses everything, and the next call reports that.
+            with suppress(BridgeError):
+                _driver.call("cuEventDestroy", self._event)
 
 
 class Loan:
@@ -78,11 +131,8 @@ class Loan:
     def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
         if is_stopped():
             return
-        previous = self._gpu.enter()
-        try:
+        with entered(self._gpu) as device:
             if self._borrower is None:
-                self._gpu.waits_for_xla(self._lender)
+                device.waits_for_xla(self._lender)
             else:
-                self._gpu.order(self._borrower.handle(), self._lender.handle())
-        finally:
-            self._gpu.leave(previous)
+                device.order(self._borrower.handle(), self._lender.handle())

@@ -7,14 +7,28 @@ from typing import Any
 
 import jax
 
-from jaxbridge import _compat, _core, _cuda, _devices, _dtypes, _results, _transfer
+from jaxbridge import (
+    _compat,
+    _core,
+    _cuda,
+    _devices,
+    _driver,
+    _dtypes,
+    _failures,
+    _jax_ops,
+    _making,
+    _pending,
+    _results,
+    _transfer,
+)
 from jaxbridge._backend import HOST, is_jax
 from jaxbridge._call import Argument, read_leaf
-from jaxbridge._core import Action
+from jaxbridge._core import Action, Exit
 from jaxbridge._devices import Device
 from jaxbridge._donation import Donation
 from jaxbridge._errors import BridgeOverflowError, BridgeValueError, naming
-from jaxbridge._intake import Crossing, Intake
+from jaxbridge._ferry import Ferry
+from jaxbridge._intake import Crossing, Intake, fetcher
 from jaxbridge._kinds import Role
 from jaxbridge._options import Options
 from jaxbridge._placement import Placement, choose_target
@@ -37,7 +51,11 @@ class DispatchRoute(_core.Dispatch):
     ) -> None:
         self.devices = _settle_devices(name, program, placement, options)
         device = next(iter(self.devices)) if len(self.devices) == 1 else None
-        self.arguments, self.precision, self._program = arguments, program.precision, program
+        self._name, self.arguments, self.precision, self._program = name, arguments, program.precision, program
+        self._location = location = None if device is None else _devices.location_of(device)
+        # With no array of another GPU library, JAX's own transfers can do without cuda-bindings.
+        needs_driver = any(argument.location not in (None, HOST) for argument in arguments)
+        has_gpu = location is not None and location != HOST and (needs_driver or _driver.is_available())
         self.result_target = target = choose_target(arguments, options, min(self.devices, key=lambda d: d.id))
         _results.check_types(name, program.out_types, target)
 
@@ -50,31 +68,44 @@ class DispatchRoute(_core.Dispatch):
                 program.precision,
                 options.copy,
                 donated,
+                has_gpu,
             )
             for argument, form, donated in zip(arguments, program.in_formats, program.donated, strict=True)
         ]
-        self._location = location = None if device is None else _devices.location_of(device)
+        self.fetch = fetcher(intakes)
         self._lends = location == target.location and not is_jax(target.backend)
+        self._downloads = has_gpu and target.location == HOST and not is_jax(target.backend)
         self._donation = None
         if any(intake.action == Action.DONATE for intake in intakes):
-            self._donation = Donation(intakes, device, self._sizes_kept_by_jax())
+            self._donation = Donation(intakes, device, target.backend, self._sizes_kept_by_jax())
 
-        lenders = [i.argument.library for i in intakes if i.action in (Action.VIEW, Action.DONATE)]
+        lenders = [i.argument.library for i in intakes if i.action in (Action.VIEW, Action.DONATE) and not i.is_ferried]
         on_stream = list(dict.fromkeys([target.backend, *lenders] if self._lends else lenders))
+        gpu = _cuda.gpu(location) if location is not None and location != HOST and (has_gpu or on_stream) else None
         views.reserve(len(arguments))
         super().__init__(
+            function=name,
             slots=[intake.slot(views) for intake in intakes],
             call=program.call,
             unchecked=_compat.entry_points().unchecked(program.compiled),
             out_tree=program.compiled.out_tree,
             lifeline=program.lifeline,
             views=views,
-            gpu=_cuda.gpu(location) if on_stream and location is not None and location != HOST else None,
+            gpu=gpu,
             stream_backends=on_stream,
+            ferry=None if gpu is None else self._make_ferry(gpu, has_streams=bool(on_stream)),
             borrows_host=bool(lenders) and location == HOST,
             donate=self._donation,
             target=target.backend,
         )
+
+    def _make_ferry(self, gpu: _core.Gpu, has_streams: bool) -> Ferry | None:
+        ferried = {index: intake for index, intake in enumerate(self._intakes) if intake.is_ferried}
+        # Even with nothing to carry it brings a stream, and a failed launch shows only when one waits for it.
+        if has_streams and not ferried and not self._downloads:
+            return None
+        models = [(index, intake.model_on(gpu.ordinal)) for index, intake in ferried.items()]
+        return Ferry(gpu, models, [self.result_target.backend, *(i.argument.library for i in ferried.values())])
 
     def _sizes_kept_by_jax(self) -> set[int] | None:
         if is_jax(self.result_target.backend):
@@ -93,30 +124,44 @@ class DispatchRoute(_core.Dispatch):
     def plan_outlets(self, outputs: Sequence[Any]) -> tuple[int, list[Any]]:
         """The index of a result that a stream can wait for, or -1; and how each result leaves.
 
-        That is None to keep it, True to lend its memory, or a function that converts it.
+        That is None to keep it, an Exit, or a function that converts it.
         """
-        exportable = [isinstance(x, jax.Array) and _transfer.lies_at(x, self._location) for x in outputs]
-        convert = functools.partial(_results.hand_over, self.result_target)
+        exportable = [isinstance(x, jax.Array) and _jax_ops.lies_at(x, self._location) for x in outputs]
+        convert = functools.partial(_results.hand_over, self._name, self.result_target)
+        direct = Exit.LEND if self._lends else Exit.DOWNLOAD if self._downloads else convert
         outlets = [
-            None if _results.stays_in_jax(output, self.result_target) else (self._lends and in_place) or convert
+            None if _results.stays_in_jax(output, self.result_target) else direct if in_place else convert
             for output, in_place in zip(outputs, exportable, strict=True)
         ]
         return next((index for index, found in enumerate(exportable) if found), -1), outlets
 
     def await_execution(self, stream: _core.Stream | None, outputs: Sequence[Any]) -> None:
         """Make `stream`, or else the host, wait for an execution none of whose results DLPack can export."""
-        arrays = _jax_arrays(outputs)
-        keys = [array for array in arrays if not _dtypes.is_numeric(array.dtype)]
-        if keys and _transfer.lies_at(data := jax.random.key_data(keys[0]), self._location):
-            _core.make_wait(stream, data)
-        elif arrays:
-            jax.block_until_ready(arrays)
+        witness = _jax_ops.witness(outputs)
+        if witness is not None and _jax_ops.lies_at(witness, self._location):
+            _core.make_wait(stream, witness)
+        elif witness is not None:
+            witness.block_until_ready()
         else:
             jax.effects_barrier()
 
+    def watch(self, outputs: Sequence[Any]) -> None:
+        if _jax_arrays(outputs):
+            _pending.watch(self._name, outputs)
+        else:
+            self.await_execution(None, outputs)
+
+    def rebuild(self, buffer: _core.Buffer) -> Any:
+        return _making.rebuild(self._name, buffer, self.result_target.backend)
+
+    def retries(self, error: Exception, is_first: bool) -> bool:
+        may_retry = is_first and _failures.is_out_of_memory(error) and self._program.can_repeat()
+        return _failures.should_retry(self._name, error, may_retry)
+
     @staticmethod
     def finished(outputs: Sequence[Any]) -> bool:
-        return all(output.is_deleted() or output.is_ready() for output in _jax_arrays(outputs))
+        witness = _jax_ops.witness(outputs)
+        return witness is None or bool(witness.is_ready())
 
     def mend(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> list[Any]:
         """JAX has refused `inputs`. Return ones that it will take, or raise, naming the argument if possible."""
@@ -141,7 +186,7 @@ class DispatchRoute(_core.Dispatch):
                 with naming(self.arguments[index].subject):
                     if not self._intakes[index].may_copy:
                         raise _transfer.copy_refused(_RELAID.reason)
-                mended[index] = _transfer.move(value, wanted)
+                mended[index] = _jax_ops.move(value, wanted)
                 _core.counters.copied_bytes += value.nbytes
         if all(new is old for new, old in zip(mended, inputs, strict=True)):
             raise error

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxbridge import _core, _devices
+from jaxbridge._backend import HOST, Backend
 from jaxbridge._core import Action, Buffer
 from jaxbridge._devices import Device
 from jaxbridge._intake import Crossing, Intake
@@ -18,8 +19,11 @@ _first_donors: weakref.WeakValueDictionary[tuple[int, int], Buffer] = weakref.We
 class Donation:
     """`kept_by_jax` holds the sizes of the results that stay JAX arrays; None if all of them do."""
 
-    def __init__(self, intakes: Sequence[Intake], device: Device, kept_by_jax: set[int] | None) -> None:
+    def __init__(
+        self, intakes: Sequence[Intake], device: Device, target: Backend, kept_by_jax: set[int] | None
+    ) -> None:
         self._intakes, self._device, self._kept_by_jax = intakes, device, kept_by_jax
+        self._target = target
         self._donated = [index for index, intake in enumerate(intakes) if intake.action == Action.DONATE]
         self._jax_neighbours = [
             index
@@ -35,6 +39,8 @@ class Donation:
         for index in self._donated:
             if self._feeds_jax(buffers[index]):
                 crossings[index] = Crossing("copied", "it is donated, and a JAX result must not alias it")
+            elif self._changes_hands(index):
+                crossings[index] = Crossing("copied", "it is donated, but the results are another library's")
             elif buffers[index].readonly:
                 crossings[index] = Crossing("copied", "it is donated, but read-only")
             elif index in overlapping:
@@ -50,7 +56,9 @@ class Donation:
         donors = {}
         for index, crossing in self.crossings(leaves, buffers).items():
             intake, buffer = self._intakes[index], buffers[index]
-            if self._feeds_jax(buffer):
+            # A result must not take over a copy that is neither its library's nor XLA's to free.
+            copy_is_ours = buffer.device != HOST and intake.argument.library.make_contiguous is None
+            if self._feeds_jax(buffer) or self._changes_hands(index) or (copy_is_ours and crossing.mode != "shared"):
                 inputs[index] = intake.convert(leaves[index], buffer, crossing)
                 continue
             if crossing.mode != "shared":
@@ -64,6 +72,11 @@ class Donation:
     def _feeds_jax(self, buffer: Buffer) -> bool:
         # XLA puts a result only in a donated buffer of its own size.
         return self._kept_by_jax is None or buffer.nbytes in self._kept_by_jax
+
+    def _changes_hands(self, index: int) -> bool:
+        # A pool takes memory back in its own stream's order, and would not wait for the results' library.
+        argument = self._intakes[index].argument
+        return argument.location != HOST and argument.backend is not self._target
 
     def _overlapping(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> set[int]:
         spans = [(*b.span(), index) for index, b in enumerate(buffers) if b is not None and b.nbytes]

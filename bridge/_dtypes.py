@@ -1,5 +1,6 @@
-"""The dtypes that JAX computes with, and their DLPack codes."""
+"""The dtypes that JAX computes with, their DLPack codes, and dtypes and shapes as users write them."""
 
+import operator
 from typing import Any
 
 import ml_dtypes
@@ -60,6 +61,30 @@ def is_packed(dtype: Any) -> bool:
 def is_numeric(dtype: Any) -> bool:
     """False for what only JAX understands: PRNG keys and float0."""
     return crosses_dlpack(dtype) or is_packed(dtype)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_numpy_scalar(value: object) -> bool:
+    return isinstance(value, np.generic)
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    try:
+        # NumPy takes None for float64.
+        converted: np.dtype[Any] = np.dtype("None" if dtype is None else dtype)
+    except (TypeError, ValueError) as error:
+        raise BridgeTypeError(f"{dtype!r} is not a dtype. Pass one such as numpy.float32.") from error
+    return converted
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError as error:
+        raise BridgeTypeError(f"{shape!r} is not a shape. Pass an integer or a tuple of them.") from error
 
 
 def is_wide(dtype: Any) -> bool:

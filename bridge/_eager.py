@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _dtypes, _results, _transfer
+from jaxbridge import _compat, _core, _dtypes, _failures, _jax_ops, _pending, _results
 from jaxbridge._backend import is_jax
 from jaxbridge._call import Argument, Form
 from jaxbridge._core import Action
-from jaxbridge._intake import Crossing, Intake
+from jaxbridge._intake import Crossing, Intake, fetcher
 from jaxbridge._kinds import Role
 from jaxbridge._options import Options
 from jaxbridge._placement import Placement, choose_target
@@ -57,6 +57,11 @@ class EagerRoute(_core.Route):
             Intake(a, a.sharding if _stays_sharded(a, options) else here, None, precision, options.copy, False)
             for a in arguments
         ]
+        self.fetch = fetcher(self._intakes)
+
+    def retries(self, error: Exception, is_first: bool) -> bool:
+        # The function may have changed a reference already.
+        return _failures.should_retry(self._source.name, error, False)
 
     def crossings(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Crossing]:
         return [intake.crossing(buffer) for intake, buffer in zip(self._intakes, buffers, strict=True)]
@@ -71,7 +76,10 @@ class EagerRoute(_core.Route):
         call = self._source.fn if jax.config.jax_disable_jit else self._source.jitted or self._source.compiled
         with self.precision.scope(), jax.default_device(self._device):
             result = call(*args, **kwargs)
-            return result if is_jax(self.result_target.backend) else jax.tree.map(self._hand_over, result)
+            if not is_jax(self.result_target.backend):
+                return jax.tree.map(self._hand_over, result)
+        _pending.watch(self._source.name, jax.tree.leaves(result))
+        return result
 
     def _hand_over(self, output: Any) -> Any:
         if isinstance(output, int | float | complex | np.ndarray | np.generic):
@@ -79,7 +87,7 @@ class EagerRoute(_core.Route):
         if _results.stays_in_jax(output, self.result_target):
             return output
         _results.check_types(self._source.name, [output], self.result_target)
-        return _results.hand_over(self.result_target, _transfer.jax_copy(output, output.dtype))
+        return _results.hand_over(self._source.name, self.result_target, _jax_ops.copy(output, output.dtype))
 
 
 def _stays_sharded(argument: Argument, options: Options) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jax.errors import JaxRuntimeError
+
 INSTALL_CUDA = "install jaxbridge's `cuda13` extra (`cuda12` for CUDA 12)"
 
 
@@ -34,6 +36,18 @@ class BridgeRuntimeError(BridgeError, RuntimeError):
     """A state of the process or the driver that rules the call out."""
 
 
+class BridgeDriverError(BridgeRuntimeError):
+    """A CUDA call that failed, perhaps because of a kernel launched before it."""
+
+
+class BridgeExecutionError(BridgeRuntimeError, JaxRuntimeError):  # type: ignore[misc]
+    """A program that XLA could not run to its end."""
+
+
+class BridgeMemoryError(BridgeExecutionError, MemoryError):
+    """An allocation that failed."""
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Prefix errors from code that knows the cause but not which argument it is looking at."""
@@ -41,6 +55,10 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except BridgeError as error:
         raise type(error)(f"{subject}: {error}") from error.__cause__
+
+
+def quoted(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def type_name(cls: type) -> str:

@@ -1,14 +1,19 @@
 """The report that f.explain returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxbridge import _devices
+import numpy as np
+
+from jaxbridge import _devices, _making
+from jaxbridge._backend import HOST, Backend, Guest, is_jax
 from jaxbridge._call import Argument
 from jaxbridge._dispatch import DispatchRoute
 from jaxbridge._eager import EagerRoute
 from jaxbridge._intake import Crossing
+from jaxbridge._kinds import Role
+from jaxbridge._placement import Target
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,13 @@ class ArgumentReport:
     reason: str
 
 
+@dataclass(frozen=True)
+class MissingHook:
+    library: str
+    hook: str
+    benefit: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     function: str
@@ -31,7 +43,10 @@ class Report:
     device: str
     precision: str
     result_library: str
+    result_mode: str
+    result_reason: str
     arguments: tuple[ArgumentReport, ...]
+    missing_hooks: tuple[MissingHook, ...]
 
     def __repr__(self) -> str:
         rows = [("argument", "library", "device", "mode", "bytes", "reason")]
@@ -43,11 +58,17 @@ class Report:
                 f"{self.function}: {self.route} on {self.device}, {self.precision}, results in {self.result_library}",
                 f"  {self.reason}",
                 *(table if self.arguments else []),
+                f"  results are {self.result_mode}: {self.result_reason}",
+                *(f"  {m.library} could do better with {m.hook}: {m.benefit}" for m in self.missing_hooks),
             ]
         )
 
 
 def report(function: str, route: DispatchRoute | EagerRoute, leaves: Sequence[Any], buffers: Sequence[Any]) -> Report:
+    crossings, target = route.crossings(leaves, buffers), route.result_target
+    wraps = is_jax(target.backend) or _making.can_wrap(target.backend, target.location)
+    results = _result_crossing(route, wraps)
+    missing = [hook for pair in zip(route.arguments, crossings, strict=True) for hook in _missing_for_input(*pair)]
     return Report(
         function=function,
         route="dispatch",
@@ -55,7 +76,69 @@ def report(function: str, route: DispatchRoute | EagerRoute, leaves: Sequence[An
         device=_devices.names(route.devices),
         precision=route.precision.value,
         result_library=route.result_target.backend.name,
-        arguments=tuple(map(_row, route.arguments, route.crossings(leaves, buffers))),
+        result_mode=results.mode,
+        result_reason=results.reason,
+        arguments=tuple(map(_row, route.arguments, crossings)),
+        missing_hooks=tuple(dict.fromkeys([*missing, *_missing_for_results(target, wraps)])),
+    )
+
+
+def _result_crossing(route: DispatchRoute | EagerRoute, wraps: bool) -> Crossing:
+    backend, location = route.result_target.backend, route.result_target.location
+    if is_jax(backend):
+        return Crossing("shared", "they are JAX's own")
+    if backend.needs_staging is True and not wraps:
+        return Crossing("staged", f"{backend.name}'s copy_from_host writes them")
+    declines = f"{backend.name} cannot make arrays on given memory on {_devices.location_name(location)}"
+    if not wraps and backend.allocate is None:
+        return Crossing("staged", f"{declines}, so they come to the host")
+    if [_devices.location_of(device) for device in route.devices] != [location]:
+        return Crossing("staged", f"they are wanted on {_devices.location_name(location)}")
+    if not wraps:
+        return Crossing("copied", f"{declines}, so they go into arrays from its allocate")
+    if isinstance(route, EagerRoute):
+        return Crossing("copied", "the function may keep them")
+    return Crossing("shared", f"{backend.name} gets XLA's memory")
+
+
+def _missing_for_input(argument: Argument, crossing: Crossing) -> Iterator[MissingHook]:
+    if argument.role is not Role.FOREIGN:
+        return
+    backend, location = argument.library, argument.location
+    if argument.is_staged:
+        yield _missing(backend, "describe", "given an address, XLA would read its arrays in place")
+        if backend.allocate_pinned is None:
+            yield _missing(backend, "allocate_pinned", "its copies would use memory of its own choice, reused")
+    elif backend.describe is None and not issubclass(backend.array_types[0], np.ndarray | np.generic):
+        yield _missing(backend, "describe", "its arrays would be read more quickly")
+    if location != HOST:
+        yield from _missing_stream(backend)
+        if crossing.mode == "copied" and backend.make_contiguous is None:
+            yield _missing(backend, "make_contiguous", "its own copy would replace a slower general one")
+
+
+def _missing_for_results(target: Target, wraps: bool) -> Iterator[MissingHook]:
+    backend = target.backend
+    if is_jax(backend):
+        return
+    if not wraps:
+        yield _missing(backend, "wrap_pointer", f"taking {_devices.location_name(target.location)} memory saves a copy")
+        if backend.allocate is None:
+            yield _missing(backend, "allocate", "results would stay on the GPU")
+    elif backend.wrap_pointer is None:
+        yield _missing(backend, "wrap_pointer", "results would be made more quickly than by DLPack")
+    if target.location != HOST:
+        yield from _missing_stream(backend)
+
+
+def _missing_stream(backend: Backend) -> Iterator[MissingHook]:
+    if backend.current_stream is None:
+        yield _missing(backend, "current_stream", "the host would not wait for the GPU in each call")
+
+
+def _missing(backend: Backend, hook: str, benefit: str) -> MissingHook:
+    return MissingHook(
+        backend.name, hook, f"{benefit} (it has no backend yet)" if isinstance(backend, Guest) else benefit
     )
 
 

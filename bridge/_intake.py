@@ -1,15 +1,18 @@
 """How one argument reaches a program: shared, copied on its device, or staged to another."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 
-from jaxbridge import _core, _devices, _dtypes, _transfer
+from jaxbridge import _core, _devices, _dtypes, _jax_ops, _memory, _staged, _transfer
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument
+from jaxbridge._copying import Place
 from jaxbridge._core import Action, Buffer
+from jaxbridge._cuda import STAGING
 from jaxbridge._devices import Device
 from jaxbridge._errors import naming
 from jaxbridge._kinds import Role
@@ -28,7 +31,7 @@ class Intake:
     """The policy for one argument of one signature.
 
     `destination` is the sharding that the program reads it in. `device` is set if the program runs on one
-    device and may be shown views there.
+    device and may be shown views there. `has_ferry` says that the route can carry host arrays to that device.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Intake:
         precision: Precision,
         copy: bool | None,
         donated: bool,
+        has_ferry: bool = False,
     ) -> None:
         self.argument, self.donated = argument, donated
         self._destination, self._precision = destination, precision
@@ -46,7 +50,21 @@ class Intake:
         self._dtype: Any = None if argument.dtype is None else precision.dtype_for(argument.dtype)
         self._always_copy = copy is True
         self.may_copy = copy is not False or argument.is_numpy_scalar
+        self.is_ferried = (
+            has_ferry
+            and self._device is not None
+            and argument.location == HOST
+            and argument.nbytes > 0
+            and _dtypes.crosses_dlpack(argument.dtype)
+            and self.may_copy
+        )
         self.action, self._fixed = self._decide()
+        self._must_copy = self._fixed is not None and not self.is_ferried
+        if argument.is_staged and argument.nbytes:
+            # What the hook copies out is private, and aligned unless the backend allocated it.
+            self._must_copy = self._dtype != argument.dtype and not self.is_ferried
+            self._fixed = Crossing("staged", f"XLA cannot reach it, so {argument.library.name}'s copy_to_host reads it")
+            self.action = Action.CONVERT if self.action == Action.DONATE else self.action
 
     def _decide(self) -> tuple[Action, Crossing | None]:
         """The action, and the crossing if it does not depend on an array's strides and address."""
@@ -68,7 +86,8 @@ class Intake:
             return Action.CONVERT, Crossing("shared", "it is empty")
         locations = {_devices.location_of(device) for device in self._destination.device_set}
         if locations != {argument.location}:
-            return Action.CONVERT, self._staging()
+            # A result may take over what is donated, and must not lie in the ferry's memory.
+            return Action.VIEW if self.is_ferried and not self.donated else Action.CONVERT, self._staging()
         if self._device is None:
             return Action.CONVERT, Crossing("copied", "JAX must own the arrays of this call")
         if not _dtypes.crosses_dlpack(argument.dtype):
@@ -98,8 +117,17 @@ class Intake:
     def slot(self, views: _core.ViewCache) -> _core.Slot:
         if self.action == Action.VIEW:
             table = views.table(self.argument.shape, self._dtype, self._device)
-            return _core.Slot(self.action, self.copy, table, self._fixed is not None, self.may_copy)
+            return _core.Slot(self.action, self.copy, table, self._must_copy, self.may_copy)
         return _core.Slot(self.action, self._keep_number if self.action == Action.SCALAR else self.convert)
+
+    def model_on(self, ordinal: int) -> Buffer:
+        """Its layout once the ferry has carried it."""
+        return _memory.dense(1, self.argument.shape, self._dtype, ordinal, None)
+
+    def request(self, buffer: Buffer) -> _staged.Request:
+        with naming(self.argument.subject):
+            self._permit(self.crossing(buffer))
+        return _staged.request(self.argument.subject, Place(buffer, self.argument.library), self.is_ferried)
 
     def copy(self, leaf: Any, buffer: Buffer, crossing: Crossing | None = None) -> Buffer:
         """A private copy that XLA can be shown."""
@@ -113,11 +141,12 @@ class Intake:
         with naming(self.argument.subject):
             self._permit(crossing)
             if buffer is not None:
-                return _transfer.to_jax(leaf, buffer, self.argument.library, self._destination, self._dtype)
+                backend = STAGING if self.is_ferried else self.argument.library
+                return _transfer.to_jax(leaf, buffer, backend, self._destination, self._dtype)
         if crossing.mode == "copied" or self._dtype != leaf.dtype:
-            leaf = _transfer.jax_copy(leaf, self._dtype)
+            leaf = _jax_ops.copy(leaf, self._dtype)
         # JAX deletes a donated array, and a second name for its memory would hide that from the caller.
-        return _transfer.move(leaf, self._destination, may_alias=not self.donated or crossing.mode == "copied")
+        return _jax_ops.move(leaf, self._destination, may_alias=not self.donated or crossing.mode == "copied")
 
     def _permit(self, crossing: Crossing) -> None:
         if not self.may_copy and crossing.mode in ("copied", "staged"):
@@ -128,3 +157,16 @@ class Intake:
         with self._precision.scope(), suppress(OverflowError):
             return jax.device_put(number, self._destination)
         return None
+
+
+def fetcher(intakes: Sequence[Intake]) -> Callable[[list[Any]], None] | None:
+    """What replaces a call's staged buffers by copies on the host, if it has any."""
+    staged = [(index, intake) for index, intake in enumerate(intakes) if intake.argument.is_staged]
+
+    def fetch(buffers: list[Any]) -> None:
+        requests = {index: intake.request(buffers[index]) for index, intake in staged if buffers[index].is_staged}
+        _staged.receive(list(requests.values()))
+        for index, request in requests.items():
+            buffers[index] = request.landing
+
+    return fetch if staged else None

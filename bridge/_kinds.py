@@ -4,18 +4,19 @@ import enum
 import functools
 import itertools
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxbridge import _registry
-from jaxbridge._backend import Backend, is_jax
+from jaxbridge._backend import Backend, call_hook, is_jax
 from jaxbridge._errors import BridgeTypeError, type_name
 
 
 class Role(enum.Enum):
     FOREIGN = "an array of another library"
+    GUEST = "of a type with no backend; if it is an array, it is FOREIGN once it has been read"
     JAX = "a JAX array"
     SCALAR = "a Python number"
     FUNCTION = "a function, which is static"
@@ -58,7 +59,29 @@ def kind_of(cls: type) -> Kind:
 def is_foreign(leaf: object) -> bool:
     """Unlike `kind_of`, this takes any object."""
     backend = _registry.by_type(type(leaf))
-    return backend is not None and not is_jax(backend)
+    if backend is not None:
+        return not is_jax(backend)
+    return not isinstance(leaf, jax.core.Tracer | jax.Ref) and speaks_protocol(leaf)
+
+
+def speaks_protocol(leaf: Any) -> bool:
+    if isinstance(leaf, type):
+        return False
+    try:
+        # A property that raises anything else is there, and reading it will say what is wrong.
+        if hasattr(leaf, "__dlpack__") or hasattr(leaf, "__cuda_array_interface__"):
+            return True
+    except Exception:
+        return True
+    try:
+        memoryview(leaf).release()
+    except Exception as error:
+        return not isinstance(error, TypeError)
+    return True
+
+
+def not_an_array(cls: type) -> BridgeTypeError:
+    return BridgeTypeError(f"{type_name(cls)} is not an array or number that jaxbridge knows. {_remedy(cls)}")
 
 
 def _classify(cls: type) -> tuple[Role, Backend | None]:
@@ -67,19 +90,19 @@ def _classify(cls: type) -> tuple[Role, Backend | None]:
     if issubclass(cls, jax.Ref):
         return Role.REFERENCE, None
     if (backend := _registry.by_type(cls)) is not None:
-        if backend.refuse is not None and (cause := backend.refuse(cls)):
+        if backend.refuse is not None and (cause := call_hook(backend, "refuse", cls)):
             raise BridgeTypeError(f"{type_name(cls)} cannot be passed: {cause}")
         return (Role.JAX if is_jax(backend) else Role.FOREIGN), backend
     if issubclass(cls, int | float | complex):
         return Role.SCALAR, None
     if issubclass(cls, FUNCTION_TYPES):
         return Role.FUNCTION, None
-    raise BridgeTypeError(f"{type_name(cls)} is not an array or number that jaxbridge knows. {_remedy(cls)}")
+    return Role.GUEST, None
 
 
 def _remedy(cls: type) -> str:
     if hasattr(cls, "toarray"):
         return "Make a sparse matrix dense with .toarray(), or pass its data and indices separately."
-    if hasattr(cls, "__dlpack__") or hasattr(cls, "__array__"):
+    if hasattr(cls, "__array__"):
         return "Convert it with numpy.asarray, or add its library with register_backend."
     return "Mark it static with static_argnums or static_argnames, or register its type as a pytree."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxbridge import _devices, _registry
-from jaxbridge._backend import HOST, Backend, reaches
+from jaxbridge._backend import HOST, Backend, Guest, as_target, reaches
 from jaxbridge._call import Argument
 from jaxbridge._devices import Device
 from jaxbridge._errors import BridgeValueError, naming
@@ -63,6 +63,8 @@ def choose_target(arguments: Sequence[Argument], options: Options, device: Devic
     here = _devices.location_of(device)
     if options.to is not None:
         backend = _registry.by_name(options.to)
+        own = next((a for a in arguments if a.backend is backend), None)
+        backend = as_target(backend, own is not None and own.is_staged)
         return Target(backend, nearest_location(backend, here))
     arrays = [a for a in arguments if a.backend is not None]
     # A NumPy scalar, such as a step size, should not pull JAX arrays' results to the host.
@@ -70,11 +72,15 @@ def choose_target(arguments: Sequence[Argument], options: Options, device: Devic
     foreign = [a for a in arrays if a.role is Role.FOREIGN]
     if not foreign:
         return Target(_registry.by_name("jax"), HOST)
-    model = next((a for a in foreign if a.location == here), foreign[0])
-    assert model.location is not None
-    if here is None or HOST in (here, model.location):
-        return Target(model.library, model.location)
-    return Target(model.library, here)
+    model = min(foreign, key=lambda a: (a.location != here, _library_like(a) is None))
+    backend = _library_like(model) or _registry.by_name("numpy" if model.location == HOST else "jax")
+    location = model.location if here is None or HOST in (here, model.location) else here
+    return Target(backend, nearest_location(backend, location))
+
+
+def _library_like(argument: Argument) -> Backend | None:
+    backend = argument.library
+    return backend.results if isinstance(backend, Guest) else as_target(backend, argument.is_staged)
 
 
 def nearest_location(backend: Backend, location: int | None) -> int:

@@ -38,6 +38,11 @@ class Program:
         """Empty if the program reads no input."""
         return {d for f in self.in_formats if f.sharding is not None for d in f.sharding.device_set}
 
+    def can_repeat(self) -> bool:
+        """Whether a run that may have begun leaves nothing changed. Slow."""
+        text = self.compiled.as_text()
+        return not any(self.donated) and text is not None and "side_effect=true" not in text
+
 
 class Programs:
     """A function's programs. Each lives as long as some route uses it."""

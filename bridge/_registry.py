@@ -1,22 +1,36 @@
 """The registry: backends by name and by array type, loaded when first needed."""
 
+import dataclasses
+import functools
+import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any
 
-from jaxbridge._backend import Backend
-from jaxbridge._errors import BridgeImportError, BridgeTypeError, BridgeValueError
+from jaxbridge._backend import Backend, check_hooks
+from jaxbridge._errors import BridgeImportError, BridgeTypeError, BridgeValueError, quoted
+
+_GROUP = "jaxbridge.backends"
 
 
-@dataclass(frozen=True, eq=False)
-class _Lazy:
-    load: Callable[[], Backend]
-    install: str
+@dataclass(eq=False)
+class _Layer:
+    """One registration: a whole backend, or without `load`, hooks to lay over the one beneath."""
+
+    load: Callable[[], Backend] | None
+    install: str = ""
+    hooks: dict[str, Any] = field(default_factory=dict)
+    loaded: Backend | None = None
+    is_discovered: bool = False
 
 
+_log = logging.getLogger("jaxbridge")
 _lock = threading.RLock()
-_entries: dict[str, Backend | _Lazy] = {}
+# Each name's registrations, oldest first, and what they come to once loaded.
+_layers: dict[str, list[_Layer]] = {}
+_effective: dict[str, Backend] = {}
 
 # The compiled core reads these two on every call, so they change in place.
 resolved_types: dict[type, Any] = {}
@@ -24,74 +38,88 @@ generation = [0]
 
 
 def register_backend(
-    backend: Backend | str, *, load: Callable[[], Backend] | None = None, install: str | None = None
+    backend: Backend | str,
+    *,
+    load: Callable[[], Backend] | None = None,
+    install: str | None = None,
+    replace: bool = False,
+    **hooks: Any,
 ) -> Callable[[], None]:
-    """Add a backend, and return a function that removes it again.
+    """Add a backend or change its hooks, and return a function that undoes this.
 
-    Pass a `Backend`, or the name of its library's top-level package with `load`, which then runs when
-    an array of that package or `to=name` is first seen. `install` is the remedy shown if loading fails.
+    Args:
+        backend: A `Backend`; or a name, together with either `load` or `hooks`.
+        load: Returns the `Backend`. It runs when `to=name`, or an array from the top-level package of that
+            name, is first seen.
+        install: The remedy shown if `load` fails.
+        replace: Allow a name that is registered already.
+        hooks: Replacements for hooks of the named backend, which keeps the rest. They need `replace=True`.
     """
-    entry: Backend | _Lazy
-    if isinstance(backend, Backend) and load is None:
-        name, entry = backend.name, backend
-    elif isinstance(backend, str) and load is not None:
-        name, entry = backend, _Lazy(load, install or f"install {backend}")
+    if isinstance(backend, Backend) and load is None and not hooks:
+        name, layer = backend.name, _Layer(lambda: backend, loaded=backend)
+    elif isinstance(backend, str) and (callable(load) if not hooks else load is None):
+        check_hooks("register_backend", hooks)
+        name, layer = backend, _Layer(load, install or f"install {backend}", hooks)
     else:
-        raise BridgeTypeError("register_backend takes a Backend, or a name together with load=.")
+        raise BridgeTypeError("register_backend takes a Backend, or a name together with either load= or hooks.")
+    if hooks:
+        _discover()
     with _lock:
-        if name in _entries:
-            raise BridgeValueError(f"A backend named {name!r} is already registered. Choose another name.")
-        _entries[name] = entry
-        _invalidate()
-    registered = True
+        beneath = _layers_of(name) if hooks else _layers.get(name, [])
+        # An installed plug-in gives way, so that installing one never breaks a program.
+        if not replace and (hooks or not all(other.is_discovered for other in beneath)):
+            raise BridgeValueError(
+                f"A backend named {name!r} is already registered. Choose another name, or pass replace=True."
+            )
+        _combine(_active([*beneath, layer]))
+        _layers[name] = [*beneath, layer]
+        _invalidate(name)
 
     def unregister() -> None:
-        nonlocal registered
         with _lock:
-            if registered:
-                registered = False
-                del _entries[name]
-                _invalidate()
+            if layer in _layers.get(name, []):
+                _layers[name] = [other for other in _layers[name] if other is not layer]
+                if not any(other.load for other in _layers[name]):
+                    del _layers[name]
+                _invalidate(name)
 
     return unregister
 
 
 def backends() -> dict[str, Backend | None]:
-    """Every registered backend by name; None for one that has not been loaded. Loads nothing."""
+    """Every registered or installed backend by name; None for one that has not been loaded. Loads nothing."""
+    _discover()
     with _lock:
-        return {name: entry if isinstance(entry, Backend) else None for name, entry in _entries.items()}
+        return {name: _if_loaded(name) for name in _layers}
+
+
+def loaded_backends() -> list[Backend]:
+    return [backend for backend in backends().values() if backend is not None]
 
 
 def by_name(name: str) -> Backend:
-    entry = _entries.get(name) if isinstance(name, str) else None
-    if entry is None:
-        raise BridgeValueError(
-            f"There is no backend named {name!r}. Use one of {sorted(_entries)}, or add it with register_backend."
-        )
-    if isinstance(entry, Backend):
-        return entry
-    # Loading imports a library; holding the lock meanwhile could deadlock with the import lock.
-    try:
-        backend = entry.load()
-        if not isinstance(backend, Backend) or backend.name != name:
-            raise TypeError(f"its loader returned {backend!r}, not a Backend of that name")
-    except Exception as error:
-        raise BridgeImportError(
-            f"The {name} backend failed to load ({type(error).__name__}: {error}). To use it, {entry.install}."
-        ) from error
-    with _lock:
-        if _entries.get(name) is entry:
-            _entries[name] = backend
-    return by_name(name)
+    if isinstance(name, str) and (known := _effective.get(name)) is not None:
+        return known
+    _discover()
+    while True:
+        with _lock:
+            base = _active(_layers_of(name))[0]
+            if (backend := _if_loaded(name)) is not None:
+                return backend
+        # Loading imports a library; holding the lock meanwhile could deadlock with the import lock.
+        loaded = _load(name, base)
+        with _lock:
+            base.loaded = base.loaded or loaded
 
 
 def by_type(cls: type) -> Backend | None:
     """The backend of the nearest class in the MRO that has one; of equals, the latest registered."""
+    _discover()
     for base in cls.__mro__:
         package = str(base.__module__).partition(".")[0]
-        if package in _entries:
+        if package in _layers:
             by_name(package)
-    loaded = [backend for backend in reversed(backends().values()) if backend is not None]
+    loaded = loaded_backends()[::-1]
     return next((backend for base in cls.__mro__ for backend in loaded if base in backend.array_types), None)
 
 
@@ -104,6 +132,69 @@ def remember(cls: type, resolution: Any, seen_generation: int) -> None:
             resolved_types[cls] = resolution
 
 
-def _invalidate() -> None:
+def _layers_of(name: str) -> list[_Layer]:
+    if not isinstance(name, str) or name not in _layers:
+        raise BridgeValueError(
+            f"There is no backend named {name!r}. Use one of {sorted(_layers)}, or add it with register_backend."
+        )
+    return _layers[name]
+
+
+def _active(layers: list[_Layer]) -> list[_Layer]:
+    """The newest whole backend, and the hooks laid over it."""
+    return layers[max(index for index, layer in enumerate(layers) if layer.load) :]
+
+
+def _combine(active: list[_Layer]) -> Backend | None:
+    """None until the backend is loaded. Raises if the hooks do not make a whole."""
+    hooks = {name: hook for layer in active for name, hook in layer.hooks.items()}
+    base = active[0].loaded
+    return dataclasses.replace(base, **hooks) if base is not None and hooks else base
+
+
+def _if_loaded(name: str) -> Backend | None:
+    if name not in _effective and (backend := _combine(_active(_layers[name]))) is not None:
+        _effective[name] = backend
+    return _effective.get(name)
+
+
+def _load(name: str, layer: _Layer) -> Backend:
+    assert layer.load is not None
+    try:
+        backend = layer.load()
+        if not isinstance(backend, Backend) or backend.name != name:
+            raise TypeError(f"its loader returned {backend!r}, not a Backend of that name")
+    except Exception as error:
+        raise BridgeImportError(
+            f"The {name} backend failed to load ({quoted(error)}). To use it, {layer.install}."
+        ) from error
+    return backend
+
+
+@functools.cache
+def _discover() -> None:
+    """Note the installed plug-ins, and import none."""
+    try:
+        found = sorted(metadata.entry_points(group=_GROUP), key=lambda point: (point.name, point.value))
+    except Exception as error:
+        _log.warning("Installed backends cannot be listed (%s). Use register_backend.", quoted(error))
+        return
+    with _lock:
+        for point in found:
+            layers = _layers.setdefault(point.name, [])
+            if layers:
+                _log.info("The plug-in %s is not used: %r names another backend.", point.value, point.name)
+            remedy = f"reinstall or uninstall {point.dist.name if point.dist else point.value}"
+            layers.insert(0, _Layer(functools.partial(_load_entry_point, point), remedy, is_discovered=True))
+
+
+def _load_entry_point(point: metadata.EntryPoint) -> Backend:
+    target = point.load()
+    backend: Backend = target() if callable(target) else target
+    return backend
+
+
+def _invalidate(name: str) -> None:
+    _effective.pop(name, None)
     resolved_types.clear()
     generation[0] += 1

@@ -22,6 +22,6 @@ def check_types(function: str, out_types: Sequence[Any], target: Target) -> None
                 check_dtype(target.backend, out_type.dtype)
 
 
-def hand_over(target: Target, output: Any) -> Any:
+def hand_over(function: str, target: Target, output: Any) -> Any:
     """`output` must be an array that nobody else has."""
-    return _transfer.from_jax(output, target.backend, target.location, exclusive=True)
+    return _transfer.from_jax(function, output, target.backend, target.location, exclusive=True)

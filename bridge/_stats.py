@@ -1,5 +1,6 @@
 """Process-wide counters."""
 
+from jaxbridge import _memory
 from jaxbridge._core import counters
 
 _NAMES = ("calls", "compiles", "copied_bytes", "staged_bytes", "views_created", "cached_views")
@@ -13,6 +14,10 @@ def stats() -> dict[str, int]:
     copied_bytes: bytes copied on an array's own device.
     staged_bytes: bytes moved between devices, or between the host and a device.
     views_created: JAX views made of foreign memory.
-    cached_views: views held now; the only figure that can fall.
+    cached_views: views held now.
+    pinned_bytes: pinned memory that the pool holds now, results included.
+    pinned_allocations: times that the pool has pinned memory.
     """
-    return {name: getattr(counters, name) for name in _NAMES}
+    pool = _memory.pool()
+    pinned = {"pinned_bytes": pool.held_bytes, "pinned_allocations": pool.allocations}
+    return {name: getattr(counters, name) for name in _NAMES} | pinned

@@ -1,26 +1,27 @@
-"""Copies, for arrays that cannot be shared where they lie. Each takes the value at the time of the call."""
+"""Into and out of JAX, for arrays that cannot be shared where they lie. Each copy takes the value at the time."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbridge import _core, _cuda, _devices, _dtypes
-from jaxbridge._backend import HOST, Backend
+from jaxbridge import _copying, _core, _cuda, _devices, _driver, _dtypes, _jax_ops, _making, _memory
+from jaxbridge._backend import HOST, Backend, call_hook
+from jaxbridge._copying import Place
 from jaxbridge._core import Buffer, counters
+from jaxbridge._cuda import STAGING
 from jaxbridge._errors import BridgeBufferError
+from jaxbridge._jax_ops import Destination
 from jaxbridge.staging._host import aligned_copy
 
-Destination = Any
-"""A jax.Device, a Sharding, or None for an uncommitted array on the default device."""
+# Staging into a JAX array compiles a copy for each shape, which smaller arrays do not repay.
+_STAGED_INTO_JAX_BYTES = 1 << 20
 
 
 def obstacle(buffer: Buffer) -> str | None:
     """Why XLA cannot use this memory as it is."""
+    if buffer.is_staged:
+        return "XLA cannot reach its memory"
     if buffer.is_shareable():
         return None
     if not buffer.dtype.isnative:
@@ -38,28 +39,19 @@ def copy_refused(reason: str) -> BridgeBufferError:
     )
 
 
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
 def contiguous(array: Any, buffer: Buffer, backend: Backend, dtype: np.dtype[Any] | None = None) -> Buffer:
-    """A dense, aligned copy on the array's own device. Only a host copy can change the dtype."""
+    """A dense, aligned copy on the array's own device, for XLA to read. Only a host copy can change the dtype."""
     if buffer.device == HOST:
         copy = _core.describe_ndarray(_host_copy(buffer, dtype))
+    elif backend.make_contiguous is None:
+        return _on_gpu(Place(buffer, backend), buffer.device)
     else:
-        if backend.make_contiguous is None:
+        made = call_hook(backend, "make_contiguous", array)
+        copy = _core.describe(made, backend) if isinstance(made, backend.array_types) else buffer
+        is_like = (copy.shape, copy.dtype, copy.device) == (buffer.shape, buffer.dtype, buffer.device)
+        if not is_like or obstacle(copy) or copy.pointer == buffer.pointer:
             raise BridgeBufferError(
-                f"it must be copied on its GPU, and the {backend.name} backend has no make_contiguous hook. "
-                "Pass a new C-ordered array."
-            )
-        copy = _core.describe(backend.make_contiguous(array), backend)
-        if not copy.is_shareable() or (copy.shape, copy.dtype, copy.device) != (
-            buffer.shape,
-            buffer.dtype,
-            buffer.device,
-        ):
-            raise BridgeBufferError(
-                f"the {backend.name} backend's make_contiguous did not return an aligned, C-ordered array "
+                f"the {backend.name} backend's make_contiguous did not return a new, aligned, C-ordered array "
                 "of the same shape, dtype and device. Fix that hook."
             )
     counters.copied_bytes += copy.nbytes
@@ -69,100 +61,65 @@ def contiguous(array: Any, buffer: Buffer, backend: Backend, dtype: np.dtype[Any
 def to_jax(array: Any, buffer: Buffer, backend: Backend, destination: Destination, dtype: np.dtype[Any]) -> Any:
     """A JAX array that shares no memory with a foreign one."""
     if buffer.nbytes == 0:
-        return put(np.empty(buffer.shape, dtype), destination)
+        return _jax_ops.put(np.empty(buffer.shape, dtype), destination)
+    location = _location_of(destination)
+    if buffer.device == HOST and _is_worth_staging(buffer, location):
+        assert location is not None
+        buffer, backend = _on_gpu(Place(buffer, backend), location), STAGING
+    elif buffer.device != HOST and location == HOST:
+        host = _memory.host_buffer(buffer.shape, buffer.dtype, _memory.pinned_allocator(backend), to_keep=True)
+        _copying.copy(Place(host, STAGING), Place(buffer, backend))
+        return _jax_ops.put(_memory.as_ndarray(host) if dtype == host.dtype else _host_copy(host, dtype), destination)
     if buffer.device == HOST:
         # JAX reads host memory after device_put has returned, so it gets a private copy.
-        result = put(_host_copy(buffer, dtype), destination)
-        _count(result, HOST)
+        result = _jax_ops.put(_host_copy(buffer, dtype), destination)
+        _jax_ops.count(result, HOST)
         return result
     device = _devices.cuda_device(buffer.device)
     with _cuda.current_stream(backend, buffer.device) as (gpu, stream):
         shareable = buffer if buffer.is_shareable() else contiguous(array, buffer, backend)
         view = _core.borrow(shareable, device)
         gpu.xla_waits_for(stream)
-        copy = jax_copy(view, dtype)
+        copy = _jax_ops.copy(view, dtype)
         _core.make_wait(stream, copy)
-    return copy if destination is None else move(copy, destination)
+    return copy if destination is None else _jax_ops.move(copy, destination)
 
 
-def from_jax(array: Any, backend: Backend, location: int, *, exclusive: bool) -> Any:
+def from_jax(subject: str, array: Any, backend: Backend, location: int, *, exclusive: bool) -> Any:
     """A JAX array's value in another library. It is shared if it is at `location` already.
 
     `exclusive` says that nobody else has the array, so that what is shared may be writable.
     """
-    if not lies_at(array, location):
+    here = _jax_ops.location_of(array)
+    if here is not None and here != location and HOST in (here, location) and _driver.is_available():
+        return _making.duplicate(subject, _copying.lent(array, STAGING, here), backend, location)
+    if here != location:
         if location == HOST:
             # NumPy gets a gathered or downloaded array that is read-only and that JAX keeps.
             host = np.asarray(array)
-            _count(array, HOST)
-            return _core.make_array(_core.describe_ndarray(aligned_copy(host, host.dtype)), backend)
-        array = move(array, _devices.cuda_device(location), may_alias=exclusive)
+            _jax_ops.count(array, HOST)
+            return _making.make(subject, _core.describe_ndarray(aligned_copy(host, host.dtype)), backend)
+        array = _jax_ops.move(array, _devices.cuda_device(location), may_alias=exclusive)
         exclusive = True
-    if location == HOST:
-        return _core.make_array(_core.lend(array, backend, None, None, exclusive), backend)
-    with _cuda.current_stream(backend, location) as (gpu, stream):
-        return _core.make_array(_core.lend(array, backend, gpu, stream, exclusive), backend)
+    return _making.make(subject, _copying.lent(array, backend, location, exclusive).buffer, backend)
 
 
-def lies_at(array: Any, location: int | None) -> bool:
-    """Whether DLPack can export the whole of a JAX array at `location`."""
-    device = _devices.sole_device(array.sharding)
-    return device is not None and _devices.location_of(device) == location and _dtypes.crosses_dlpack(array.dtype)
+def _location_of(destination: Destination) -> int | None:
+    if destination is not None and not isinstance(destination, jax.Device):
+        destination = _devices.sole_device(destination)
+    return None if destination is None else _devices.location_of(destination)
 
 
-def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
-    """A JAX array on other devices, or in another layout."""
-    if isinstance(destination, jax.Device):
-        destination = jax.sharding.make_single_device_sharding(destination)
-    with _verbatim():
-        result = jax.device_put(array, destination, may_alias=may_alias)
-    if result.sharding != array.sharding:
-        source = _devices.sole_device(array.sharding)
-        _count(result, None if source is None else _devices.location_of(source))
-    return result
+def _is_worth_staging(buffer: Buffer, location: int | None) -> bool:
+    is_large = buffer.nbytes >= _STAGED_INTO_JAX_BYTES and _dtypes.crosses_dlpack(buffer.dtype)
+    return is_large and location not in (None, HOST) and _driver.is_available()
 
 
-def put(host: np.ndarray, destination: Destination) -> Any:
-    with _verbatim():
-        return jax.device_put(host, destination)
-
-
-def jax_copy(array: Any, dtype: Any) -> Any:
-    """A copy made on XLA's compute stream, the only one of its streams that we order."""
-    with _verbatim():
-        result = _copy_as(array, dtype)
-    counters.copied_bytes += result.nbytes
-    return result
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _copy_as(array: Any, dtype: Any) -> Any:
-    return jnp.copy(array) if dtype == array.dtype else array.astype(dtype)
-
-
-@contextmanager
-def _verbatim() -> Iterator[None]:
-    """Keep the caller's JAX settings from narrowing, tracing, distributing or rejecting a plain copy."""
-    with (
-        jax.enable_x64(True),
-        jax.core.eval_context(),
-        jax.set_mesh(None),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.disable_jit(False),
-    ):
-        yield
+def _on_gpu(source: Place, ordinal: int) -> Buffer:
+    copy = _memory.scratch(source.buffer.shape, _dtypes.native(source.buffer.dtype), ordinal, STAGING)
+    _copying.copy(Place(copy, STAGING), source)
+    return copy
 
 
 def _host_copy(buffer: Buffer, dtype: np.dtype[Any] | None) -> np.ndarray:
-    offset = buffer.pointer - buffer.span()[0]
-    source = np.ndarray(buffer.shape, buffer.dtype, buffer, offset, buffer.strides)
-    return aligned_copy(source, native(buffer.dtype) if dtype is None else dtype)
-
-
-def _count(array: Any, other_side: int | None) -> None:
-    """Count a copy between a JAX array and a location."""
-    if {_devices.location_of(device) for device in array.devices()} == {other_side}:
-        counters.copied_bytes += array.nbytes
-    else:
-        counters.staged_bytes += array.nbytes
+    return aligned_copy(_memory.as_ndarray(buffer), _dtypes.native(buffer.dtype) if dtype is None else dtype)

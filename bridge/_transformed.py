@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxbridge import _core, _transfer
+from jaxbridge import _dtypes, _staged, _transfer
+from jaxbridge._call import read_foreign
 from jaxbridge._errors import naming
-from jaxbridge._kinds import is_foreign, kind_of
+from jaxbridge._kinds import is_foreign
 from jaxbridge._source import Source
 
 
@@ -32,8 +33,8 @@ def _constant(leaf: Any, subject: str) -> Any:
     if not is_foreign(leaf):
         return leaf
     with naming(subject):
-        backend = kind_of(type(leaf)).backend
-        assert backend is not None
-        buffer = _core.describe(leaf, backend)
-        dtype = jax.dtypes.canonicalize_dtype(_transfer.native(buffer.dtype))
+        source = read_foreign(leaf)
+    buffer, backend = _staged.fetched(subject, source, for_gpu=False)
+    with naming(subject):
+        dtype = jax.dtypes.canonicalize_dtype(_dtypes.native(buffer.dtype))
         return _transfer.to_jax(leaf, buffer, backend, None, dtype)

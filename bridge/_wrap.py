@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 
-from jaxbridge import _core, _cuda, _devices, _precision, _runtime
+from jaxbridge import _core, _cuda, _devices, _failures, _pending, _precision, _protocols, _runtime
 from jaxbridge._backend import HOST
 from jaxbridge._call import Call, examine
 from jaxbridge._dispatch import DispatchRoute
@@ -19,7 +19,7 @@ from jaxbridge._errors import BridgeRuntimeError, BridgeValueError, naming
 from jaxbridge._explain import Report, report
 from jaxbridge._options import Options
 from jaxbridge._placement import place
-from jaxbridge._program import HiddenInputsError, Programs
+from jaxbridge._program import HiddenInputsError, Program, Programs
 from jaxbridge._source import Source, Statics, is_jitted
 from jaxbridge._transformed import call_transformed
 
@@ -62,6 +62,9 @@ class Wrapped(_core.Function):
     def _start(self) -> None:
         _runtime.start()
 
+    _adopt = staticmethod(_protocols.adopt)
+    _raise_failures = staticmethod(_pending.raise_failures)
+
     def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
         return self._source.statics(count, keywords)
 
@@ -76,10 +79,17 @@ class Wrapped(_core.Function):
         reason = eager_reason(source, call.arguments)
         if reason is None:
             with self._building, _outside_capture(call), suppress(HiddenInputsError):
-                program = self._programs.get(call, placement.device, options.device is not None, precision, config_id)
+                program = self._compile(call, placement.device, precision, config_id)
                 return DispatchRoute(source.name, call.arguments, program, placement, options, self._views)
             reason = "the function closes over a mutable reference"
         return EagerRoute(source, call.form, call.arguments, placement, precision, options, reason)
+
+    def _compile(self, call: Call, device: _devices.Device, precision: _precision.Precision, config_id: int) -> Program:
+        # Compiling runs kernels to choose among them, so it can run out of memory too.
+        compile_ = functools.partial(
+            self._programs.get, call, device, self._options.device is not None, precision, config_id
+        )
+        return _failures.attempt(self._source.name, compile_, only_memory=True)
 
     def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return call_transformed(self._source, args, kwargs)

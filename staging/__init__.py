@@ -1,1 +1,4 @@
-"""Host memory for data that XLA cannot use where it lies. Private: nothing here is public interface."""
+"""Moving data between the host and a GPU. It knows only pointers, sizes, streams and the hooks it is handed.
+
+Private: nothing here is public interface.
+"""

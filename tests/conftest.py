@@ -1,11 +1,16 @@
+import functools
+import gc
 import os
 
 import hypothesis
 import jax
 import libraries
 import pytest
+from deferred import DEFERRED_BACKEND, QUEUE
+from simulated import Simulation
 
 import jaxbridge as jb
+from jaxbridge import _cuda, _memory
 
 # The tests start JAX before jaxbridge can, and their subprocesses need room on the card too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -46,11 +51,56 @@ def default_device(request):
 
 
 @pytest.fixture
-def plugin():
+def register():
+    """`register_backend`, undone after the test."""
+    undo = []
+    yield lambda *args, **kwargs: undo.append(jb.register_backend(*args, **kwargs)) or undo[-1]
+    for unregister in undo:
+        unregister()
+
+
+@pytest.fixture
+def plugin(register):
     """A library that speaks only DLPack, registered as a third party would."""
-    unregister = jb.register_backend(libraries.PLUGIN_BACKEND)
+    register(libraries.PLUGIN_BACKEND)
+
+
+@pytest.fixture
+def deferred(register):
+    """A library that XLA cannot reach, whose copies finish late."""
+    register(DEFERRED_BACKEND)
     yield
-    unregister()
+    QUEUE.run()
+    jb.synchronize()
+
+
+@pytest.fixture
+def simulation(monkeypatch, default_device):
+    """Two simulated GPUs, the first of them JAX's default device."""
+    simulation = Simulation(monkeypatch)
+    jax.config.update("jax_default_device", simulation.devices[0])
+    yield simulation
+    gc.collect()
+    simulation.close()
+
+
+@pytest.fixture(params=["simulated", pytest.param("cupy", marks=pytest.mark.gpu)])
+def gpu_lib(request, default_device):
+    """A GPU library: simulated, and real."""
+    return libraries.CuPy() if request.param == "cupy" else libraries.Simulated(request.getfixturevalue("simulation"))
+
+
+@pytest.fixture
+def pinned_limit(monkeypatch):
+    """`pinned_limit(mib)` gives the test a pool of its own."""
+
+    def limit(mib):
+        monkeypatch.setenv("JAXBRIDGE_PINNED_LIMIT_MIB", str(mib))
+        monkeypatch.setattr(_memory, "pool", functools.cache(_memory.pool.__wrapped__))
+        for gpu in _cuda.gpus_in_use():
+            gpu.drop_caches()
+
+    return limit
 
 
 def _library_fixture(names):
@@ -58,8 +108,8 @@ def _library_fixture(names):
 
     @pytest.fixture(params=marked)
     def fixture(request, default_device):
-        if request.param == "plugin":
-            request.getfixturevalue("plugin")
+        if (name := request.param.removesuffix("-gpu")) in ("plugin", "deferred"):
+            request.getfixturevalue(name)
         return libraries.LIBRARIES[request.param]()
 
     return fixture

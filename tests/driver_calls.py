@@ -43,6 +43,7 @@ def fn(a, b, scale):
 
 
 x = cp.ones(1024, np.float32)
+small, large = np.ones(1024, np.float32), np.ones(1 << 19, np.float32)
 wrapped, jitted = jb.wrap(fn), jax.jit(fn)
 wrapped(x, x, 0.5)
 cupti = ctypes.CDLL(f"libcupti.so.{cp.cuda.runtime.runtimeGetVersion() // 1000}")
@@ -50,6 +51,8 @@ subscriber = ctypes.c_void_p()
 assert cupti.cuptiSubscribe(ctypes.byref(subscriber), record, None) == 0
 report = {
     "jaxbridge": count(lambda: wrapped(x, x[::-1], 0.5)),
+    "small NumPy": count(lambda: wrapped(small, small, 0.5)),
+    "large NumPy": count(lambda: wrapped(large, large, 0.5)),
     "through the host": count(lambda: [cp.asarray(np.asarray(y)) for y in jitted(x.get(), x.get(), 0.5)]),
 }
 cupti.cuptiUnsubscribe(subscriber)

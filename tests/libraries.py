@@ -10,6 +10,7 @@ import textwrap
 
 import jax
 import numpy as np
+from deferred import Deferred
 
 import jaxbridge as jb
 
@@ -145,15 +146,40 @@ class Plugin(NumPy):
         return np.dtype(dtype).isbuiltin == 1
 
 
+class Staged(NumPy):
+    name, type = "deferred", Deferred
+
+    def array(self, values):
+        return Deferred.of(values)
+
+    def read(self, array):
+        return array.read()
+
+    def view(self, array, index):
+        return Deferred.of(array.read()[index])
+
+
+class Simulated(NumPy):
+    name = "simulated"
+
+    def __init__(self, simulation):
+        self.type, self.array, self.read = simulation.backend.array_types[0], simulation.array, simulation.read
+
+    def pointer(self, array):
+        return array.data.ctypes.data
+
+
 LIBRARIES = {
     "numpy": NumPy,
     "jax": Jax,
     "plugin": Plugin,
+    "deferred": Staged,
+    "deferred-gpu": Staged,
     "cupy": CuPy,
     "jax-gpu": Jax,
     "numpy-staged": NumPy,
 }
-ON_GPU = {"cupy", "jax-gpu", "numpy-staged"}
+ON_GPU = {"cupy", "jax-gpu", "numpy-staged", "deferred-gpu"}
 
 
 def floats(*values):

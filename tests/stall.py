@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import unittest.mock
 
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _cuda
+from jaxbridge import _compat, _core, _cuda, _driver
 
 _SPIN = """
 extern "C" __global__ void spin(volatile int* open, unsigned long long nanoseconds) {
@@ -64,12 +65,17 @@ _do_nothing = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, c
 @contextlib.contextmanager
 def without_events():
     """Our own events order nothing."""
-    addresses = _cuda.driver_addresses()
+    addresses = _driver.addresses(_core.DRIVER_FUNCTIONS)
     _cuda.gpu(0).bind({**addresses, "cuStreamWaitEvent": ctypes.cast(_do_nothing, ctypes.c_void_p).value})
     try:
         yield
     finally:
         _cuda.gpu(0).bind(addresses)
+
+
+def without_fences():
+    """The pool takes every copy for finished."""
+    return unittest.mock.patch.object(_cuda.Event, "done", lambda self: True)
 
 
 @contextlib.contextmanager

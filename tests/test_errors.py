@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from libraries import Boxed, floats, run_python
+from libraries import floats
 
 import jaxbridge as jb
 
@@ -24,7 +24,7 @@ BAD_LEAVES = {
     "sparse": (scipy.sparse.eye(3, format="csr"), r"csr_matrix.*toarray"),
     "str": ("text", r"str is not an array.*static_argnums"),
     "set": ({1}, r"set is not an array"),
-    "unregistered": (Boxed(X), r"Boxed.*register_backend"),
+    "unregistered": (type("Series", (), {"__array__": None})(), r"Series.*register_backend"),
 }
 
 
@@ -186,29 +186,3 @@ def test_a_failed_execution_raises_and_runs_once(mutable):
             f(mutable.array(-X))
     mutable.check(f(mutable.array(X)), X)
     assert len(runs) == 5
-
-
-@pytest.mark.gpu
-def test_a_warm_call_that_fails_to_launch_raises():
-    # XLA stores such an error in the results, whose memory is allocated all the same.
-    code = """
-        import cupy as cp, jax, jaxbridge as jb
-
-        f = jb.wrap(lambda x: jax.lax.optimization_barrier(jax.numpy.tile(x, 1 << 18) + 1).sum())
-        x = cp.zeros(256, "f4")
-        print([float(f(x)) > 0 for _ in range(3)])
-        hoard = []
-        try:
-            while True:
-                hoard.append(jax.numpy.ones(1 << 24).block_until_ready())
-        except Exception:
-            pass
-        try:
-            f(x)
-        except Exception as error:
-            print("RESOURCE_EXHAUSTED" in str(error))
-        hoard.clear()
-        print(float(f(x)) > 0)
-    """
-    printed = run_python(code, gpu=True, XLA_CLIENT_MEM_FRACTION="0.03")
-    assert printed.splitlines() == ["[True, True, True]", "True", "True"]

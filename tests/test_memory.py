@@ -22,6 +22,8 @@ def test_no_cache_holds_an_argument_or_a_result(lib):
     y = f({"x": x}, 2.0)
     refs = [weakref.ref(x), weakref.ref(y)]
     del x, y
+    if lib.name == "deferred":
+        jb.synchronize()
     gc.collect()
     assert [ref() for ref in refs] == [None, None]
 

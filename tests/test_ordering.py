@@ -30,6 +30,8 @@ class Driver:
                 ("cuStreamWaitEvent", [Word, Word, ctypes.c_uint], self._wait),
                 ("cuStreamIsCapturing", [Word, pointer(ctypes.c_int)], self._is_capturing),
                 ("cuStreamSynchronize", [Word], lambda stream: self.log.append(("host", stream))),
+                ("cuCtxSynchronize", [], lambda: self.log.append(("host", "all"))),
+                ("cuMemcpyAsync", [Word] * 4, lambda *args: self.log.append(("copy", *args))),
             ]
         }
 
@@ -41,7 +43,7 @@ class Driver:
 
     def gpu(self, ordinal=0, xla=XLA):
         addresses = {name: ctypes.cast(fn, ctypes.c_void_p).value for name, fn in self._functions.items()}
-        return _core.Gpu(ordinal, CONTEXT, addresses, lambda: xla)
+        return _core.Gpu(ordinal, CONTEXT, addresses, lambda: xla, lambda: 901)
 
 
 @pytest.fixture

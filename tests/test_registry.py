@@ -10,18 +10,10 @@ import jaxbridge as jb
 X = floats(1, 2, 3)
 
 
-@pytest.fixture
-def register():
-    undo = []
-    yield lambda *args, **kwargs: undo.append(jb.register_backend(*args, **kwargs))
-    for unregister in undo:
-        unregister()
-
-
 def test_built_in_backends_are_ordinary_entries():
     jb.wrap(jnp.add)(X, jnp.asarray(X))
     listed = jb.backends()
-    assert list(listed) == ["numpy", "jax", "cupy"]
+    assert list(listed)[:3] == ["numpy", "jax", "cupy"]
     assert isinstance(listed["numpy"], jb.Backend)
     assert isinstance(listed["jax"], jb.Backend)
 
@@ -29,8 +21,7 @@ def test_built_in_backends_are_ordinary_entries():
 def test_registration_reaches_functions_already_wrapped():
     f = jb.wrap(jnp.negative)
     for _ in range(2):
-        with pytest.raises(jb.BridgeError, match="register_backend"):
-            f(Boxed(X))
+        assert type(f(Boxed(X))) is np.ndarray
         unregister = jb.register_backend(PLUGIN_BACKEND)
         assert f(Boxed(X)).data.tolist() == [-1, -2, -3]
         unregister()
@@ -99,12 +90,116 @@ def test_a_name_is_registered_once():
         jb.register_backend(dataclasses.replace(PLUGIN_BACKEND, name="numpy"))
 
 
+def test_a_replacement_is_undone_in_any_order(register):
+    first, second = (dataclasses.replace(PLUGIN_BACKEND) for _ in range(2))
+    register(PLUGIN_BACKEND)
+    undo_first, undo_second = register(first, replace=True), register(second, replace=True)
+    undo_first()
+    assert jb.backends()["plugin"] is second
+    undo_second()
+    undo_second()
+    assert jb.backends()["plugin"] is PLUGIN_BACKEND
+
+
+def test_one_hook_of_a_built_in_backend_is_replaced(register):
+    f, made = jb.wrap(jnp.negative), []
+    f(X)
+    original = jb.backends()["numpy"]
+    undo = register("numpy", replace=True, wrap_pointer=lambda *args: made.append(1) or original.wrap_pointer(*args))
+    assert (f(X).tolist(), made) == ([-1, -2, -3], [1])
+    with pytest.raises(jb.BridgeError, match="mask"):
+        f(np.ma.array(X))
+    undo()
+    assert (f(X).tolist(), made, jb.backends()["numpy"]) == ([-1, -2, -3], [1], original)
+
+
+def test_replacing_a_hook_loads_nothing(register):
+    register("libraries", load=lambda: dataclasses.replace(PLUGIN_BACKEND, name="libraries"))
+    register("libraries", replace=True, supports_dtype=lambda dtype: False)
+    assert jb.backends()["libraries"] is None
+    with pytest.raises(jb.BridgeError, match="libraries has no dtype"):
+        jb.asarray(X, to="libraries")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("numpy", {"allocate": print}, "replace=True"),
+        ("numpy", {"replace": True, "alocate": print}, "no hook named alocate"),
+        ("numpy", {"replace": True, "wrap_pointer": None}, "cannot make arrays"),
+        ("numpy", {"replace": True, "allocate": print, "load": print}, "either load= or hooks"),
+        ("nope", {"replace": True, "allocate": print}, "no backend named 'nope'"),
+    ],
+)
+def test_a_bad_replacement_changes_nothing(name, options, message):
+    jb.asarray(X, to="numpy")
+    before = jb.backends()
+    with pytest.raises(jb.BridgeError, match=message):
+        jb.register_backend(name, **options)
+    assert jb.backends() == before
+
+
+@pytest.mark.gpu
+def test_cupys_allocator_and_pinned_buffers_are_replaced(cp, register):
+    asked = []
+    register("cupy", replace=True, allocate=lambda shape, dtype, device: asked.append(shape) or cp.empty(shape, dtype))
+    register("cupy", replace=True, allocate_pinned=lambda n: asked.append(n) or cp.cuda.alloc_pinned_memory(n))
+    assert jb.asarray(X, to="cupy").tolist() == [1, 2, 3]
+    assert (jb.asarray(cp.ones(1 << 18, "f4"), to="numpy") == 1).all()
+    assert asked == [(3,), 4096, 1 << 20]
+
+
+def test_installed_plug_ins(tmp_path):
+    (tmp_path / "good.py").write_text("class Array(bytearray): pass")
+    (tmp_path / "bad.py").write_text("class Array(bytearray): pass")
+    (tmp_path / "good_plugin.py").write_text(
+        "import good, jaxbridge\n"
+        "def load():\n"
+        "    make = lambda *args: good.Array(args[-1])\n"
+        "    describe = lambda x: (__import__('numpy').asarray(x).ctypes.data, (len(x),), None, 'u1', -1)\n"
+        "    return jaxbridge.Backend(name='good', array_types=(good.Array,), wrap_pointer=make, describe=describe)"
+    )
+    (info := tmp_path / "some_plugins-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-plugins\nVersion: 1")
+    (info / "entry_points.txt").write_text(
+        "[jaxbridge.backends]\ngood = good_plugin:load\nbad = absent:BACKEND\nnumpy = absent:BACKEND"
+    )
+    code = f"""
+        import sys
+        sys.path.append({str(tmp_path)!r})
+        import bad, good, jaxbridge as jb, numpy as np
+
+        f = jb.wrap(lambda x: x + 1)
+        print(f(np.ones(1, "u1")), jb.backends()["good"], "good_plugin" in sys.modules)
+        try:
+            f(bad.Array(b"a"))
+        except jb.BridgeError as error:
+            print(error)
+        y = f(good.Array(b"a"))
+        print(type(y) is good.Array, y.decode())
+        undo = jb.register_backend(jb.Backend(name="good", array_types=(good.Array,), from_dlpack=np.from_dlpack))
+        print(type(jb.asarray(np.ones(1), to="good")).__name__)
+        undo()
+        print(type(jb.asarray(np.ones(1, "u1"), to="good")).__name__)
+    """
+    assert run_python(code).splitlines() == [
+        "[2] None False",
+        "<lambda>: argument x: The bad backend failed to load (ModuleNotFoundError: No module named 'absent'). "
+        "To use it, reinstall or uninstall some-plugins.",
+        "True b",
+        "ndarray",
+        "Array",
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"array_types": Boxed}, "tuple of classes"),
         ({"platforms": ("tpu",)}, "platforms"),
-        ({"platforms": ("cuda",)}, "current_stream"),
+        ({"allocate": 3}, "allocate is 3"),
+        ({"needs_staging": True}, "Give it copy_to_host"),
+        ({"needs_staging": True, "copy_to_host": print, "allocate": print, "from_dlpack": None}, "copy_from_host"),
         ({"from_dlpack": None}, "cannot make arrays"),
     ],
 )
@@ -144,5 +239,6 @@ def test_a_gpu_library_with_only_dlpack_and_a_stream(cp):
         y = jb.wrap(jnp.add)(Boxed(x), cp.asarray(X))
         back = jb.asarray(y, to="cupy")
         assert (back.data.ptr, back.tolist()) == (y.data.data.ptr, [2, 4, 6])
-        with pytest.raises(jb.BridgeError, match="no make_contiguous hook"):
-            jb.wrap(jnp.negative)(Boxed(x[::2]))
+        strided = jb.wrap(jnp.negative)(Boxed(x[::2]))
+        own.synchronize()
+        assert strided.data.tolist() == [-1, -3]

@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from libraries import run_python, second_gpu_library
-from stall import stalled, without_events, without_export_wait, xla_stream
+from libraries import Boxed, run_python, second_gpu_library
+from stall import stalled, without_events, without_export_wait, without_fences, xla_stream
 
 import jaxbridge as jb
 from jaxbridge import _cuda
@@ -21,6 +22,7 @@ SMALL, LARGE = 1024, 1 << 21
 double = jb.wrap(lambda x: x * 2)
 double_to_jax = jb.wrap(lambda x: x * 2, to="jax")
 double_in_place = jb.wrap(lambda x: x * 2, donate_argnums=0)
+add_on_the_host = jb.wrap(jnp.add, to="numpy")
 as_key = jb.wrap(lambda x: jax.random.wrap_key_data((x[:2] * 2).astype(np.uint32)))
 poison = jax.jit(lambda x: x * np.nan)
 
@@ -72,6 +74,36 @@ def slow_producer_to_asarray(cp, stream, stall):
 
 def slow_producer_to_the_host(cp, stream, stall):
     return slow_producer(cp, stream, stall, call=lambda x: jb.asarray(x, to="numpy") * 2)
+
+
+def slow_producer_of_a_staged_call(cp, stream, stall):
+    return slow_producer(cp, stream, stall, call=lambda x: add_on_the_host(x, np.ones(SMALL, np.float32)))
+
+
+def slow_producer_of_a_strided_download(cp, stream, stall):
+    return slow_producer(cp, stream, stall, call=lambda x: jb.asarray(x[::2], to="numpy") * 2)
+
+
+def interface_only(x):
+    return types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__, owner=x)
+
+
+def slow_producer_behind_the_cuda_interface(cp, stream, stall):
+    return slow_producer(cp, stream, stall, view=interface_only)
+
+
+def input_behind_the_cuda_interface_overwritten(cp, stream, stall):
+    return input_overwritten(cp, stream, stall, lambda x: double(interface_only(x)))
+
+
+def upload_from_a_reused_buffer(cp, stream, stall):
+    x = np.ones(SMALL, np.float32)
+    with stall(xla_stream()):
+        y = double_to_jax(x)
+        x.fill(7)
+        others = [double_to_jax(x) for _ in range(2)]
+    del others
+    return y
 
 
 def result_read_at_once(cp, stream, stall):
@@ -173,7 +205,11 @@ RACES = {
     slow_producer_of_a_view: without_events,
     slow_producer_donating: without_events,
     slow_producer_to_asarray: without_events,
-    slow_producer_to_the_host: without_events,
+    slow_producer_of_a_staged_call: without_events,
+    slow_producer_behind_the_cuda_interface: without_events,
+    input_behind_the_cuda_interface_overwritten: without_export_wait,
+    slow_producer_of_a_strided_download: without_events,
+    upload_from_a_reused_buffer: without_fences,
     result_read_at_once: without_export_wait,
     input_overwritten: without_export_wait,
     input_of_a_jax_result_overwritten: without_export_wait,
@@ -213,6 +249,32 @@ def test_memory_shared_with_jax_may_be_dropped(cp, stream):
             assert set(y.tolist()) == {2}
 
 
+def test_a_download_follows_the_callers_stream(cp, stream):
+    # Not among the races: the copy is on that stream, so there is no safeguard to remove.
+    with stream:
+        for pause in (lambda target: drained(cp), stall):
+            assert set(slow_producer_to_the_host(cp, stream, pause).tolist()) == {2}
+
+
+@pytest.mark.parametrize("race", [slow_producer, input_overwritten], ids=lambda race: race.__name__)
+def test_a_library_that_names_no_stream(cp, stream, race):
+    with stream:
+        for pause in (lambda target: drained(cp), stall):
+            assert set(race(cp, stream, pause, call=lambda x: double(Boxed(x))).tolist()) == {2}
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("memory", ["host", "pinned"])
+def test_a_host_input_may_be_overwritten_at_once(cp, size, memory):
+    x = jb.empty(size, np.float32, memory=memory)
+    for pause in (lambda target: drained(cp), stall):
+        x.fill(1)
+        with pause(xla_stream()):
+            y = double_to_jax(x)
+            x.fill(7)
+        assert y.min() == y.max() == 2
+
+
 @contextlib.contextmanager
 def drained(cp):
     cp.cuda.runtime.deviceSynchronize()
@@ -229,6 +291,8 @@ def test_the_host_does_not_wait(cp, stream, blocked):
         double(double(x)[::2])
         double_to_jax(x)
         as_key(x)
+        double_to_jax(np.ones(SMALL, np.float32))
+        jb.copyto(x[:SMALL], np.ones(SMALL, np.float32))
         scaled(x, time.time() % 1, key)
         return double_in_place(x)
 

@@ -8,8 +8,8 @@ cdef enum:
 
 cdef int HOST = _backend.HOST
 cdef size_t HOST_ALIGNMENT = _host.HOST_ALIGNMENT
-cdef object ndarray = numpy.ndarray
-cdef object numpy_scalar = numpy.generic
+# No array spans more bytes, and sums of such spans do not overflow.
+cdef double SPAN_LIMIT = 2.0 ** 58
 
 
 @cython.final
@@ -52,12 +52,16 @@ for (_code, _bits), _dtype in _dtypes.BY_DLPACK_TYPE.items():
 @cython.no_gc
 @cython.freelist(64)
 cdef class Buffer:
-    """Memory with a shape, strides in bytes and a dtype. It keeps that memory's owner alive."""
+    """Memory with a shape, strides in bytes and a dtype. It keeps that memory's owner alive.
+
+    One that `is_staged` has no address: its owner is an array that only its backend's hooks can read.
+    """
     cdef readonly uintptr_t pointer
     cdef readonly int64_t nbytes
     cdef readonly int device
-    cdef readonly bint dense, readonly
-    cdef object owner
+    cdef readonly bint dense, is_staged
+    cdef public bint readonly
+    cdef readonly object owner
     cdef Element element
     cdef tuple known_shape
     # For a model of results: an array like them, which a FieldCloner copies.
@@ -77,22 +81,36 @@ cdef class Buffer:
     cdef int measure(self, bint has_steps) except -1:
         """Finish a description whose dims, and perhaps steps, are filled in."""
         cdef int64_t step = self.element.itemsize
+        cdef double size = step, reach = 0
+        cdef uintptr_t low, high
         cdef int axis
         self.dense = True
         for axis in range(self.ndim - 1, -1, -1):
             if self.dims[axis] < 0:
-                raise BridgeBufferError(f"its shape {self.shape} is negative. Fix the backend that described it.")
+                raise BridgeBufferError(f"its shape {self.shape} is negative. Fix what described it.")
+            size *= max(self.dims[axis], 1)
+            if has_steps and self.dims[axis] > 1:
+                reach += abs(<double>self.steps[axis]) * self.dims[axis]
+            if size > SPAN_LIMIT or reach > SPAN_LIMIT:
+                raise BridgeBufferError("its shape or strides exceed any memory. Fix what described it.")
             if not has_steps or self.dims[axis] == 1:
                 self.steps[axis] = step
             elif self.steps[axis] != step:
                 self.dense = False
-            with cython.overflowcheck(True):
-                step = step * self.dims[axis]
+            step *= self.dims[axis]
         self.nbytes = step
         if step == 0:
             self.dense = True
-        elif self.pointer == 0:
+        elif self.pointer == 0 and not self.is_staged:
             raise BridgeBufferError("its data pointer is null. Pass an array that has storage.")
+        else:
+            low, high = self.span()
+            if not low <= self.pointer < high:
+                raise BridgeBufferError("its addresses wrap around. Fix what described it.")
+        if self.device != HOST and (self.device < 0 or not self.element.native):
+            raise BridgeBufferError(
+                f"it claims dtype {self.dtype} on device {self.device}. Pass native bytes on the host or a GPU."
+            )
         return 0
 
     @property
@@ -104,6 +122,10 @@ cdef class Buffer:
         if self.known_shape is None:
             self.known_shape = tuple([self.dims[axis] for axis in range(self.ndim)])
         return self.known_shape
+
+    @property
+    def size(self):
+        return self.nbytes // self.element.itemsize
 
     @property
     def strides(self):
@@ -142,14 +164,20 @@ cdef class Buffer:
         twin.known_shape = self.known_shape
         return twin
 
-    cdef Buffer aligned_copy(self):
-        """A copy of dense host memory, cheaper than NumPy can make one."""
-        cdef Buffer copy = self.with_owner(None)
+    cpdef Buffer at(self, uintptr_t pointer, int device, owner):
+        """The same layout in other memory."""
+        cdef Buffer twin = self.with_owner(owner)
+        twin.pointer, twin.device, twin.readonly = pointer, device, False
+        return twin
+
+    cdef Buffer aligned_copy(self, uintptr_t source):
+        """A copy of the host memory at `source`, laid out like this and without gaps. NumPy's would cost more."""
+        cdef Buffer copy = self.at(0, HOST, None)
         copy.storage = PyMem_Malloc(self.nbytes + HOST_ALIGNMENT)
         if copy.storage == NULL:
             raise MemoryError()
         copy.pointer = (<uintptr_t>copy.storage + HOST_ALIGNMENT - 1) & ~(HOST_ALIGNMENT - 1)
-        memcpy(<void*>copy.pointer, <void*>self.pointer, self.nbytes)
+        memcpy(<void*>copy.pointer, <void*>source, self.nbytes)
         return copy
 
     def __len__(self):
@@ -159,8 +187,8 @@ cdef class Buffer:
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef uintptr_t low, high
-        if self.device != HOST:
-            raise BridgeBufferError("GPU memory is not a host buffer.")
+        if self.device != HOST or self.is_staged:
+            raise BridgeBufferError("this memory is not on the host.")
         low, high = self.span()
         # Consumers take a null pointer for no buffer at all, even when it is empty.
         cdef void* start = <void*>low if low else <void*>self.inline_dims
@@ -204,96 +232,3 @@ cdef Buffer new_buffer(Py_ssize_t ndim, Element element, uintptr_t pointer, int 
     buffer.steps = buffer.dims + ndim
     buffer.ndim, buffer.element, buffer.pointer, buffer.device, buffer.owner = ndim, element, pointer, device, owner
     return buffer
-
-
-cpdef Buffer describe(array, backend):
-    """Read an array of `backend`'s library. No stream is ordered and no data is touched."""
-    hook = backend.describe
-    if type(hook) is FieldReader:
-        return (<FieldReader>hook).read(array)
-    if hook is not None:
-        return from_description(hook(array), array)
-    if PyObject_TypeCheck(array, <PyTypeObject*>ndarray):
-        return describe_ndarray(array)
-    if PyObject_TypeCheck(array, <PyTypeObject*>numpy_scalar):
-        return describe_ndarray(numpy.asarray(array))
-    stream = -1 if array.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else None
-    try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
-        capsule = array.__dlpack__(stream=stream)
-    return from_capsule(capsule)
-
-
-cpdef Buffer describe_ndarray(array):
-    cdef Element element = element_of(array.dtype)
-    cdef Py_buffer view
-    cdef Buffer buffer
-    cdef int axis
-    # Asking for no format is what lets bfloat16 and float8 through the buffer protocol.
-    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-    try:
-        buffer = new_buffer(view.ndim, element, <uintptr_t>view.buf, HOST, array)
-        buffer.readonly = view.readonly
-        for axis in range(view.ndim):
-            buffer.dims[axis] = view.shape[axis]
-            buffer.steps[axis] = view.strides[axis]
-    finally:
-        PyBuffer_Release(&view)
-    buffer.measure(True)
-    return buffer
-
-
-cdef Buffer from_description(description, owner):
-    cdef tuple shape, strides
-    cdef int axis
-    pointer, shape, strides, dtype, device = description
-    cdef Buffer buffer = new_buffer(len(shape), element_of(dtype), pointer, device, owner)
-    if strides is not None and len(strides) != len(shape):
-        raise BridgeBufferError(f"its strides {strides} do not fit its shape {shape}. Fix the describe hook.")
-    for axis in range(buffer.ndim):
-        buffer.dims[axis] = shape[axis]
-        if strides is not None:
-            buffer.steps[axis] = strides[axis]
-    buffer.measure(strides is not None)
-    return buffer
-
-
-cdef Buffer from_capsule(capsule):
-    cdef bint readonly
-    cdef DLTensor* tensor = open_capsule(capsule, &readonly)
-    cdef Element element = dlpack_elements.get(tensor.code << 8 | tensor.bits)
-    cdef int axis, device
-    if element is None or tensor.lanes != 1:
-        raise BridgeTypeError(
-            f"JAX has no dtype for DLPack code {tensor.code} with {tensor.bits} bits "
-            f"and {tensor.lanes} lanes. Cast it first."
-        )
-    if tensor.device_type in (DL_CPU, DL_CUDA_HOST):
-        device = HOST
-    elif tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED):
-        device = tensor.device_id
-    else:
-        raise BridgeBufferError(f"DLPack device type {tensor.device_type} is not the host or CUDA. Move it to one.")
-    cdef Buffer buffer = new_buffer(tensor.ndim, element, <uintptr_t>tensor.data + tensor.byte_offset, device, capsule)
-    buffer.readonly = readonly
-    for axis in range(tensor.ndim):
-        buffer.dims[axis] = tensor.shape[axis]
-        if tensor.strides != NULL:
-            buffer.steps[axis] = tensor.strides[axis] * element.itemsize
-    buffer.measure(tensor.strides != NULL)
-    return buffer
-
-
-cpdef object make_array(Buffer buffer, backend, Buffer model=None):
-    """An array of `backend`'s library on this memory, which must have no negative stride.
-
-    `model`, if given, differs from `buffer` in nothing but its address.
-    """
-    hook = backend.wrap_pointer
-    if model is not None and type(hook) is FieldCloner:
-        return (<FieldCloner>hook).make(buffer, model)
-    if hook is None:
-        return backend.from_dlpack(buffer)
-    shape = buffer.known_shape if buffer.known_shape is not None else buffer.shape
-    return hook(buffer.pointer, shape, None if buffer.dense else buffer.strides, buffer.element.dtype, buffer.device, buffer)

@@ -7,6 +7,12 @@ cpdef enum Action:
     CONVERT   # whatever `convert` returns
     DONATE    # left for the route's `donate` to fill in
 
+
+class Exit(enum.Enum):
+    LEND = "the target library gets XLA's memory"
+    DOWNLOAD = "the ferry brings it to the host"
+
+
 cdef enum:
     SMALL_COPY_BYTES = 256 << 10
     SCALAR_REPEATS = 3
@@ -42,7 +48,7 @@ cdef class Slot:
             and buffer.element.native and self.may_copy and not self.must_copy
         ):
             tally.copied_bytes += buffer.nbytes
-            return buffer.aligned_copy()
+            return buffer.aligned_copy(buffer.pointer)
         return self.convert(leaf, buffer)
 
     cdef object scalar(self, number):
@@ -63,7 +69,9 @@ cdef class Slot:
 
 
 cdef class Route:
-    """One way to run one signature. A subclass in Python defines `run(leaves, buffers)`."""
+    """One way to run one signature. A subclass in Python defines `run(leaves, buffers)` and `retries`."""
+    # `(buffers)`, which replaces those that are staged by copies on the host; or None.
+    cdef public object fetch
     # A weak reference that dies when JAX would retrace.
     cdef object lifeline
 
@@ -74,7 +82,8 @@ cdef class Route:
 cdef class Dispatch(Route):
     """The per-call half of the dispatch route. Its Python subclass supplies the policy methods."""
     cdef list slots, stream_backends
-    cdef object call, donate, target, unflatten
+    cdef object function, call, donate, target, unflatten
+    cdef Ferry ferry
     cdef ViewCache views
     cdef Gpu gpu
     cdef bint borrows_host
@@ -83,14 +92,15 @@ cdef class Dispatch(Route):
     cdef list kept
     cdef bint accepted
     # Known after the first call: how each result leaves, and which one stands for the execution (or -1).
-    cdef list outlets
+    cdef list outlets, inbound
     cdef Py_ssize_t anchor
     cdef bint lends
 
     def __init__(
-        self, *, list slots, call, unchecked, out_tree, lifeline, ViewCache views, Gpu gpu, list stream_backends,
-        bint borrows_host, donate, target,
+        self, *, function, list slots, call, unchecked, out_tree, lifeline, ViewCache views, Gpu gpu,
+        list stream_backends, Ferry ferry, bint borrows_host, donate, target,
     ):
+        self.function, self.ferry = function, ferry
         self.slots, self.call, self.lifeline, self.views, self.gpu = slots, call, lifeline, views, gpu
         if unchecked is not None:
             self.execute_unchecked, self.kept, self.handlers = unchecked
@@ -101,18 +111,27 @@ cdef class Dispatch(Route):
 
     cdef object launch(self, list leaves, list buffers):
         cdef uintptr_t previous
+        cdef Shuttle shuttle = None
         if abandoned:
             abandoned[:] = [held for held in abandoned if not self.finished(held[0])]
         if self.gpu is None:
-            return self.execute(leaves, buffers, None)
+            return self.execute(leaves, buffers, None, None)
         previous = self.gpu.enter()
         try:
             streams = [self.gpu.current_stream(backend) for backend in self.stream_backends]
-            return self.execute(leaves, buffers, streams)
+            if self.ferry is None:
+                return self.execute(leaves, buffers, streams, None)
+            shuttle = hire_shuttle(self.gpu)
+            try:
+                streams.append(shuttle.stream)
+                return self.execute(leaves, self.ferry.upload(shuttle, self.gpu, buffers), streams, shuttle)
+            finally:
+                self.ferry.dismiss(shuttle, self.gpu)
         finally:
             self.gpu.leave(previous)
 
-    cdef object execute(self, list leaves, list buffers, list streams):
+    cdef object execute(self, list leaves, list buffers, list streams, Shuttle shuttle):
+        global latest_launch
         # Copies join `held`, which outlives the execution on the CPU and its ordering on a GPU.
         cdef list held = [], inputs = leaves[:], results
         cdef dict donors = None
@@ -123,15 +142,16 @@ cdef class Dispatch(Route):
         if streams is not None:
             for stream in streams:
                 self.gpu.xla_waits_for(stream)
+            latest_launch = self.function
         outputs = None
         try:
             try:
                 outputs = self.run_program(inputs, all_ours)
             except Exception as error:
                 if self.lost_cached_input(leaves, inputs):
-                    return self.execute(leaves, buffers, streams)
+                    return self.execute(leaves, buffers, streams, shuttle)
                 outputs = self.call(*self.mend(error, leaves, inputs))
-            results = self.deliver(outputs, streams, donors)
+            results = self.deliver(outputs, streams, donors, shuttle)
             return results[0] if self.unflatten is None else self.unflatten(results)
         except BaseException:
             if streams is not None:
@@ -186,7 +206,7 @@ cdef class Dispatch(Route):
             self.views.shrink(0)
         return lost
 
-    cdef list deliver(self, outputs, list streams, dict donors):
+    cdef list deliver(self, outputs, list streams, dict donors, Shuttle shuttle):
         cdef list results = list(outputs)
         cdef Py_ssize_t index
         cdef Stream stream
@@ -199,9 +219,16 @@ cdef class Dispatch(Route):
                 anchor_pointer = self.wait(stream, results)
         elif self.borrows_host or self.lends:
             self.wait(None, results)
+        else:
+            self.watch(results)
+        if self.inbound:
+            self.ferry.download(shuttle, self.gpu, self.inbound, results, self.anchor, anchor_pointer)
         stream = None if streams is None else <Stream>streams[0]
         for index in range(len(results)):
             outlet = self.outlets[index]
+            if type(outlet) is Berth:
+                results[index] = self.hand_over(<Buffer>results[index], None)
+                continue
             if type(outlet) is not Buffer:
                 if outlet is not None:
                     results[index] = outlet(results[index])
@@ -211,8 +238,12 @@ cdef class Dispatch(Route):
                 buffer = lend_like(<Buffer>outlet, results[index], pointer, self.target, self.gpu, stream, donors)
             else:
                 buffer = lend(results[index], self.target, self.gpu, stream, True, donors)
-            results[index] = make_array(buffer, self.target, <Buffer>outlet)
+            results[index] = self.hand_over(buffer, <Buffer>outlet)
         return results
+
+    cdef inline object hand_over(self, Buffer buffer, Buffer model):
+        array = make_array(buffer, self.target, model)
+        return self.rebuild(buffer) if array is NotImplemented else array
 
     cdef uintptr_t wait(self, Stream stream, list outputs) except? 1:
         if self.anchor >= 0:
@@ -224,10 +255,14 @@ cdef class Dispatch(Route):
         """A program lays its results out the same way every time, so the first ones serve as models."""
         cdef Buffer model
         anchor, outlets = self.plan_outlets(outputs)
-        lent = [index for index, outlet in enumerate(outlets) if outlet is True]
-        for index in lent:
-            model = from_capsule(jax_export(outputs[index], None if streams is None else streams[0].handle()))
+        stream = None if streams is None else (<Stream>streams[0]).for_export()
+        inbound, lends = [], False
+        for index, outlet in enumerate(outlets):
+            if outlet is not Exit.LEND and outlet is not Exit.DOWNLOAD:
+                continue
+            model = from_capsule(jax_export(outputs[index], stream))
             model.owner, model.known_shape = None, outputs[index].shape
-            outlets[index] = model
-        self.anchor, self.lends, self.outlets = anchor, bool(lent), outlets
+            lends |= outlet is Exit.LEND
+            outlets[index] = model if outlet is Exit.LEND else add_inbound(inbound, index, model)
+        self.anchor, self.lends, self.inbound, self.outlets = anchor, lends, inbound, outlets
         return 0

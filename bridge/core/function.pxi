@@ -5,6 +5,7 @@ cdef enum:
     CALLS_PER_COLLECTION = 256
 
 cdef object FOREIGN = _kinds.Role.FOREIGN
+cdef object GUEST = _kinds.Role.GUEST
 cdef object JAX = _kinds.Role.JAX
 cdef object FUNCTION = _kinds.Role.FUNCTION
 cdef object TRACER = _kinds.Role.TRACER
@@ -14,10 +15,10 @@ cdef list generation = _registry.generation
 
 
 cdef bint all_leaves(tuple args) except -1:
-    # Functions are left to the flattening: a subclass of partial can be a pytree node.
+    # A subclass of partial can be a pytree node, and a type without a backend can become one.
     for arg in args:
         kind = kinds.get(type(arg))
-        if kind is None or (<tuple>kind)[0] is FUNCTION:
+        if kind is None or (<tuple>kind)[0] is FUNCTION or (<tuple>kind)[0] is GUEST:
             return False
     return True
 
@@ -34,13 +35,24 @@ cdef class Function:
         cdef Route route = self._route(args, kwargs, leaves, buffers)
         if route is None:
             return self._call_transformed(args, kwargs)
+        if unsettled:
+            self._raise_failures()
         tally.calls += 1
         # Each execution leaves JAX something to free later, and an unchecked one never does that itself.
         if tally.calls % CALLS_PER_COLLECTION == 0:
             jax_collect()
         if retired != NULL:
             drop_retired(NULL)
-        return route.launch(leaves, buffers)
+        cdef bint is_first = True
+        while True:
+            try:
+                if route.fetch is not None:
+                    route.fetch(buffers)
+                return route.launch(leaves, buffers)
+            except Exception as error:
+                if not route.retries(error, is_first):
+                    raise
+            is_first = False
 
     def _find_route(self, tuple args, dict kwargs, list leaves, list buffers):
         return self._route(args, kwargs, leaves, buffers)
@@ -118,10 +130,14 @@ cdef class Function:
                 role = kind[0]
                 push(&words, kind[1])
                 buffer = None
-                if role is FOREIGN:
-                    buffer = describe(leaf, kind[2])
+                if role is FOREIGN or role is GUEST:
+                    if role is FOREIGN:
+                        buffer = describe(leaf, kind[2])
+                    else:
+                        buffer, backend = self._adopt(leaf)
+                        push(&words, token_of(backend))
                     push(&words, buffer.element.token << 8 | buffer.ndim)
-                    push(&words, buffer.device)
+                    push(&words, 2 * <int64_t>buffer.device + buffer.is_staged)
                     for axis in range(buffer.ndim):
                         push(&words, buffer.dims[axis])
                 elif role is JAX:

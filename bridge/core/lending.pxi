@@ -24,9 +24,15 @@ cdef class Lease:
             self.give_back()
 
     cdef void give_back(self) noexcept:
+        cdef Stream current
         if self.gpu is not None:
+            try:
+                current = self.gpu.stream_of(self.backend)
+            except BridgeError:
+                # The next call reports the hook. Meanwhile any stream may be reading.
+                current = Stream(None)
             # The owner of an array that is not ours alone may donate it next, and parking would not stop that.
-            self.gpu.release(self.array, self.nbytes, self.stream, self.gpu.stream_of(self.backend), self.exclusive)
+            self.gpu.release(self.array, self.nbytes, self.stream, current, self.exclusive)
         if self.nbytes >= PROMPT_FREE_BYTES:
             self.array = None
             jax_collect()
@@ -57,7 +63,7 @@ cpdef Buffer lend(array, backend, Gpu gpu, Stream stream, bint exclusive, dict d
     if not exclusive:
         # XLA aborts if the last array on an exported buffer is deleted, so export a second one.
         array = array.addressable_data(0)
-    capsule = jax_export(array, None if gpu is None else stream.handle())
+    capsule = jax_export(array, None if gpu is None else stream.for_export())
     cdef Buffer buffer = from_capsule(capsule)
     lease_out(buffer, array, capsule, backend, gpu, stream, exclusive, donors)
     return buffer
@@ -81,6 +87,6 @@ cpdef uintptr_t make_wait(Stream stream, array) except? 1:
     if stream is None:
         array.block_until_ready()
         return 0
-    capsule = jax_export(array, stream.handle())
+    capsule = jax_export(array, stream.for_export())
     cdef DLTensor* tensor = open_capsule(capsule, &readonly)
     return <uintptr_t>tensor.data + tensor.byte_offset

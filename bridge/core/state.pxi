@@ -5,6 +5,11 @@ cdef object jax_config_key, jax_read, jax_view, jax_export, jax_collect
 cdef bint jax_can_pin, jax_lends_by_address
 cdef bint started = False
 cdef bint stopped = False
+# The name of the function last launched on a GPU, for the report of a fault that surfaces later.
+cdef object latest_launch = None
+# Work that may yet fail. Python fills it in; a call only asks whether there is any.
+cdef dict unsettled = {}
+unsettled_work = unsettled
 
 
 def start(entry_points):
@@ -30,6 +35,10 @@ def stop():
 
 def is_stopped():
     return stopped
+
+
+def last_launched():
+    return latest_launch
 
 
 @cython.final

@@ -1,4 +1,5 @@
-# Ordering between the caller's CUDA streams and XLA's compute stream. The host never waits here.
+# Ordering between the caller's CUDA streams and XLA's compute stream. The host waits only for a stream
+# that nobody will name.
 
 cdef extern from *:
     """
@@ -19,6 +20,9 @@ cdef enum:
     PARKED_LIMIT = 256
     PARKED_BYTES_LIMIT = 4 << 20
 
+# The handle of a library that does not tell its stream. Its work could be on any.
+cdef uintptr_t UNKNOWN_STREAM = <uintptr_t>-2
+
 cdef struct Driver:
     int (*get_context)(uintptr_t*) noexcept nogil
     int (*set_context)(uintptr_t) noexcept nogil
@@ -27,40 +31,52 @@ cdef struct Driver:
     int (*wait_event)(uintptr_t, uintptr_t, unsigned) noexcept nogil
     int (*is_capturing)(uintptr_t, int*) noexcept nogil
     int (*synchronize)(uintptr_t) noexcept nogil
+    int (*synchronize_all)() noexcept nogil
+    int (*copy)(uintptr_t, uintptr_t, size_t, uintptr_t) noexcept nogil
 
 # In the order of Driver's fields.
 DRIVER_FUNCTIONS = (
     "cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventCreate", "cuEventRecord", "cuStreamWaitEvent",
-    "cuStreamIsCapturing", "cuStreamSynchronize",
+    "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuMemcpyAsync",
 )
 
 
 cdef int check(int status) except -1:
     if status:
-        raise BridgeRuntimeError(
-            f"The CUDA driver returned error {status} while ordering streams. An earlier kernel may have "
-            "faulted; rerun with CUDA_LAUNCH_BLOCKING=1 to find it."
-        )
+        raise BridgeDriverError(f"The CUDA driver returned error {status}.")
     return 0
 
 
 @cython.final
 @cython.no_gc
 cdef class Stream:
-    """A caller's stream. It holds the library's stream object, so the handle stays valid."""
+    """A caller's stream. It holds the library's stream object, so the handle stays valid. None is unknown."""
     cdef object source
-    # The handle, except that each thread's per-thread stream gets a negative number of its own.
+    # The handle, except that each thread's per-thread stream gets a negative number of its own. 0 if unknown.
     cdef int64_t key
 
     def __init__(self, source):
-        cdef int64_t handle = source if isinstance(source, int) else source.__cuda_stream__()[1]
+        cdef int64_t handle
         self.source = source
-        self.key = -thread_serial() if handle == PER_THREAD_STREAM else handle or LEGACY_STREAM
+        if source is not None:
+            handle = source.__cuda_stream__()[1] if hasattr(source, "__cuda_stream__") else index_of(source)
+            if handle < 0:
+                raise ValueError(f"{handle} is no stream handle")
+            self.key = -thread_serial() if handle == PER_THREAD_STREAM else handle or LEGACY_STREAM
+
+    cpdef bint is_known(self) noexcept:
+        return self.key != 0
+
+    cdef object for_export(self):
+        """What makes this stream wait for a JAX array. None makes the host wait."""
+        return self.handle() if self.key else None
 
     cpdef uintptr_t handle(self) noexcept:
         """How this thread names the stream."""
         if self.key > 0:
             return self.key
+        if self.key == 0:
+            return UNKNOWN_STREAM
         # Another thread's stream has no name here, but the legacy stream is ordered with it both ways.
         return PER_THREAD_STREAM if self.key == -thread_serial() else LEGACY_STREAM
 
@@ -76,19 +92,22 @@ cdef class Parking:
 
 @cython.final
 cdef class Gpu:
-    """One CUDA device. `find_xla_stream` gives XLA's handle, or 0 to make the host wait instead."""
+    """One CUDA device. `find_xla_stream` gives XLA's handle, or 0 to make the host wait instead.
+
+    `new_stream` makes a non-blocking stream, which staging needs only where XLA's is unknown.
+    """
     cdef readonly int ordinal
     cdef readonly int64_t parked_count, parked_bytes
     cdef Driver driver
     cdef uintptr_t context, xla_stream
-    cdef object find_xla_stream
-    cdef list spare_events
+    cdef object find_xla_stream, new_stream
+    cdef list spare_events, shuttles
     cdef dict parkings
-    cdef Stream recent_stream
+    cdef Stream recent_stream, own_stream
 
-    def __init__(self, int ordinal, uintptr_t context, addresses, find_xla_stream):
+    def __init__(self, int ordinal, uintptr_t context, addresses, find_xla_stream, new_stream):
         self.ordinal, self.context, self.find_xla_stream = ordinal, context, find_xla_stream
-        self.spare_events, self.parkings = [], {}
+        self.new_stream, self.spare_events, self.shuttles, self.parkings = new_stream, [], [], {}
         self.bind(addresses)
 
     def bind(self, addresses):
@@ -111,17 +130,21 @@ cdef class Gpu:
 
     cdef bint is_capturing(self, Stream stream) except -1:
         cdef int capturing = 0
-        cdef int status = self.driver.is_capturing(stream.handle(), &capturing)
+        cdef int status = self.driver.is_capturing(stream.handle(), &capturing) if stream.key else 0
         if status != ERROR_CAPTURE_IMPLICIT:
             check(status)
         return status != 0 or capturing != 0
 
     cdef Stream stream_of(self, backend):
-        source = backend.current_stream(self.ordinal)
         cdef Stream stream = self.recent_stream
-        # A per-thread stream is one object on every thread, so it is looked at anew.
-        if stream is None or stream.source is not source or stream.key < 0:
-            stream = self.recent_stream = Stream(source)
+        hook = backend.current_stream
+        try:
+            source = None if hook is None else hook(self.ordinal)
+            # A per-thread stream is one object on every thread, so it is looked at anew.
+            if stream is None or stream.source is not source or stream.key < 0:
+                stream = self.recent_stream = Stream(source)
+        except Exception as error:
+            raise hook_failure(backend, "current_stream", error) from error
         return stream
 
     cpdef Stream current_stream(self, backend):
@@ -141,10 +164,34 @@ cdef class Gpu:
             self.find_xla_stream = None
         return self.xla_stream
 
+    cpdef Stream staging_stream(self):
+        """XLA's own if possible, so that a copy and the program beside it need no event between them."""
+        cdef Stream stream
+        if self.own_stream is None:
+            stream = Stream(self.compute_stream() or self.new_stream())
+            if self.own_stream is None:
+                self.own_stream = stream
+        return self.own_stream
+
+    cpdef int copy(self, uintptr_t destination, uintptr_t source, size_t nbytes, uintptr_t stream) except -1:
+        cdef int status
+        with nogil:
+            status = self.driver.copy(destination, source, nbytes, stream)
+        return check(status)
+
+    cpdef int synchronize(self, uintptr_t stream=UNKNOWN_STREAM) except -1:
+        """Make the host wait for one stream, or for the whole device."""
+        cdef int status
+        with nogil:
+            status = self.driver.synchronize_all() if stream == UNKNOWN_STREAM else self.driver.synchronize(stream)
+        return check(status)
+
     cpdef int order(self, uintptr_t first, uintptr_t second) except -1:
         """Make later work on `second` wait for what is queued on `first` now."""
         cdef uintptr_t event = 0
         cdef int status
+        if first == UNKNOWN_STREAM or second == UNKNOWN_STREAM:
+            return self.synchronize(first)
         if first == second:
             return 0
         if self.spare_events:
@@ -160,12 +207,7 @@ cdef class Gpu:
 
     cdef int hold_back_xla(self, Stream stream) except -1:
         cdef uintptr_t handle = stream.handle(), xla = self.compute_stream()
-        cdef int status
-        if xla:
-            return self.order(handle, xla)
-        with nogil:
-            status = self.driver.synchronize(handle)
-        return check(status)
+        return self.order(handle, xla) if xla else self.synchronize(handle)
 
     cpdef int xla_waits_for(self, Stream stream) except -1:
         """Order XLA after `stream`, which also makes the results parked on it safe to free."""
@@ -206,10 +248,19 @@ cdef class Gpu:
             if not may_park or self.is_crowded():
                 self.unpark(stream)
             if self.is_crowded():
-                for parking in list(self.parkings.values()):
-                    self.unpark(parking.stream)
+                self.unpark_all()
         finally:
             self.leave(previous)
+        return 0
+
+    def drop_caches(self):
+        self.unpark_all()
+        self.shuttles = []
+
+    cdef int unpark_all(self) except -1:
+        cdef Parking parking
+        for parking in list(self.parkings.values()):
+            self.unpark(parking.stream)
         return 0
 
     cdef bint is_crowded(self) noexcept:

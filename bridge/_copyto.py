@@ -1,0 +1,125 @@
+"""copyto: filling an array from a range of any other."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxbridge import _copying, _core, _driver, _dtypes, _failures, _jax_ops, _memory, _pending, _runtime, _staged
+from jaxbridge._backend import HOST
+from jaxbridge._call import read_array
+from jaxbridge._copying import Place
+from jaxbridge._core import Buffer
+from jaxbridge._cuda import STAGING
+from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming
+
+
+def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
+    """Fill `dst` from `src`'s elements in C order, beginning at `offset`. Only that range is read.
+
+    The two may be of any libraries, devices, shapes and strides, and must have the same dtype. On a GPU the
+    copy behaves like a kernel on the current stream. Host memory is free to use when this returns.
+    """
+    _runtime.start()
+    _pending.raise_failures()
+    with naming("copyto: argument dst"):
+        destination = _writable(dst)
+    with naming("copyto: argument src"):
+        source = read_array(src)
+        shape, dtype = (src.shape, src.dtype) if source is None else (source.buffer.shape, source.buffer.dtype)
+        wanted = destination.buffer.dtype
+        if not _dtypes.is_numeric(dtype) or _dtypes.native(dtype) != _dtypes.native(wanted):
+            raise BridgeTypeError(f"its dtype is {dtype}, and dst's is {wanted}. Cast it first.")
+    start = _checked_offset(offset, destination.buffer.size, math.prod(shape))
+    if destination.buffer.size:
+        _failures.attempt("copyto", lambda: _fill(destination, src, source, start))
+
+
+def _writable(dst: Any) -> Place:
+    place = read_array(dst)
+    if place is None:
+        raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
+    buffer = place.buffer
+    if buffer.readonly or _dtypes.is_numpy_scalar(dst):
+        raise BridgeValueError("it is read-only. Pass a writable array.")
+    if buffer.strides and any(step == 0 and n > 1 for step, n in zip(buffer.strides, buffer.shape, strict=True)):
+        raise BridgeValueError("it is broadcast, so its elements share memory. Pass an array of its own.")
+    return place
+
+
+def _checked_offset(offset: int, count: int, available: int) -> int:
+    try:
+        start = operator.index(offset)
+    except TypeError:
+        raise BridgeTypeError(f"copyto: offset={offset!r} is not an integer. Pass a count of elements.") from None
+    if not 0 <= start <= available - count:
+        raise BridgeValueError(
+            f"copyto: dst takes {count} elements from offset {start}, but src has elements 0 to {available}. "
+            "Change the offset or the size of dst."
+        )
+    return start
+
+
+def _fill(destination: Place, src: Any, source: Place | None, start: int) -> None:
+    buffer = destination.buffer
+    if source is not None and source.buffer.is_staged:
+        is_direct = (
+            buffer.device == HOST and buffer.dense and not buffer.is_staged and buffer.dtype == source.buffer.dtype
+        )
+        allocator = _memory.pinned_allocator(source.backend, for_gpu=buffer.device != HOST)
+        landing = buffer if is_direct else _memory.host_buffer(buffer.shape, source.buffer.dtype, allocator)
+        _staged.receive([_staged.Request("copyto: argument src", source, landing, start)])
+        if is_direct:
+            return
+        parts = [(0, Place(landing, source.backend))]
+        start = 0
+    else:
+        parts = list(_jax_parts(src, start, buffer.size)) if source is None else [(0, source)]
+    if buffer.is_staged and len(parts) == 1:
+        _staged.send("copyto", destination, parts[0][1], start - parts[0][0])
+    elif buffer.is_staged or any(_overlap(buffer, part.buffer) for _, part in parts):
+        bounce = Place(_temporary(buffer), STAGING)
+        _copy_parts(bounce, parts, start)
+        if buffer.is_staged:
+            _staged.send("copyto", destination, bounce, is_private=True)
+        else:
+            _copying.copy(destination, bounce)
+    else:
+        _copy_parts(destination, parts, start)
+
+
+def _copy_parts(destination: Place, parts: list[tuple[int, Place]], start: int) -> None:
+    """Each part is a run of the source, with the index of its first element."""
+    stop = start + destination.buffer.size
+    for first, part in parts:
+        low, high = max(first, start), min(first + part.buffer.size, stop)
+        _copying.copy_range(destination, low - start, part, low - first, high - low)
+
+
+def _jax_parts(array: Any, start: int, count: int) -> Iterator[tuple[int, Place]]:
+    """The shards that hold a range, if each is a run of the elements. Otherwise the whole, gathered."""
+    shards = {0: array}
+    if len(array.sharding.device_set) > 1:
+        row = math.prod(array.shape[1:])
+        if array.is_fully_addressable and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:
+            shards = {(s.index[0].start or 0) * row if s.index else 0: s.data for s in array.addressable_shards}
+    for first, shard in shards.items():
+        if first < start + count and start < first + shard.size:
+            location = _jax_ops.location_of(shard)
+            if location is not None and (location == HOST or _driver.is_available()):
+                yield first, _copying.lent(shard, STAGING, location)
+            else:
+                yield first, Place(_core.describe_ndarray(np.asarray(shard)), STAGING)
+
+
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
+    return a.device == b.device and a_low < b_high and b_low < a_high
+
+
+def _temporary(like: Buffer) -> Buffer:
+    if like.device == HOST:
+        return _memory.host_buffer(like.shape, like.dtype, None)
+    return _memory.scratch(like.shape, like.dtype, like.device, STAGING)

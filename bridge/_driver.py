@@ -1,0 +1,88 @@
+"""The CUDA driver, from NVIDIA's cuda-bindings. Nothing here runs until a GPU is needed."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jaxbridge._errors import (
+    INSTALL_CUDA,
+    BridgeDriverError,
+    BridgeError,
+    BridgeImportError,
+    BridgeMemoryError,
+    BridgeRuntimeError,
+)
+
+# Fixes the signatures of the functions that cuGetProcAddress returns.
+_API_VERSION = 12000
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_HOST_MEMORY = 1
+
+
+class Allocation(NamedTuple):
+    """What the driver knows of an address."""
+
+    is_pinned: bool
+    ordinal: int
+    end: int
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise BridgeImportError(f"CUDA memory needs the cuda-bindings package ({error}); {INSTALL_CUDA}.") from error
+    try:
+        _checked("cuInit", *driver.cuInit(0))
+    except RuntimeError as error:
+        raise BridgeRuntimeError(f"CUDA cannot start ({error}). Check the NVIDIA driver with nvidia-smi.") from error
+    return driver
+
+
+def is_available() -> bool:
+    try:
+        _bindings()
+    except BridgeError:
+        return False
+    return True
+
+
+def call(name: str, *args: Any) -> Any:
+    """One driver function's result, or a tuple of several."""
+    return _checked(name, *getattr(_bindings(), name)(*args))
+
+
+def _checked(name: str, status: int, *values: Any) -> Any:
+    if status == _OUT_OF_MEMORY:
+        raise BridgeMemoryError(f"{name} found no free memory.")
+    if status:
+        raise BridgeDriverError(f"{name} failed with {status!r}.")
+    return values[0] if len(values) == 1 else values
+
+
+def addresses(names: Iterable[str]) -> dict[str, int]:
+    found = {name: int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)[0]) for name in names}
+    if not all(found.values()):
+        raise BridgeRuntimeError("The NVIDIA driver is older than CUDA 12. Update it.")
+    return found
+
+
+def has_passed(event: Any) -> bool:
+    (status,) = _bindings().cuEventQuery(event)
+    if status != _NOT_READY:
+        _checked("cuEventQuery", status)
+    return not status
+
+
+def allocation_at(pointer: int) -> Allocation | None:
+    """None for an address that the driver did not allocate or pin."""
+    attribute = _bindings().CUpointer_attribute
+    wanted = [
+        attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        attribute.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        attribute.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ]
+    kind, ordinal, start, size = map(int, call("cuPointerGetAttributes", len(wanted), wanted, pointer))
+    return Allocation(kind == _HOST_MEMORY, ordinal, start + size) if kind else None

@@ -1,0 +1,77 @@
+"""empty: a new array in a named kind of memory."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from jaxbridge import _core, _cuda, _devices, _dtypes, _failures, _making, _memory, _registry, _runtime
+from jaxbridge._backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
+from jaxbridge._devices import DeviceOption
+from jaxbridge._errors import BridgeValueError, naming
+from jaxbridge._options import Options
+
+Memory = Literal["host", "pinned", "device", "managed"]
+
+
+def empty(
+    shape: int | Sequence[int], dtype: Any, *, to: str = "numpy", memory: Memory = "host", device: DeviceOption = None
+) -> Any:
+    """An uninitialised, C-ordered array of the library `to`. It never settles for another kind of memory.
+
+    Args:
+        memory: "host" (64-byte aligned), "pinned", "device" or "managed".
+        device: The GPU for "device" or "managed" memory. By default JAX's default one, or the first.
+    """
+    Options(to=to, device=device)
+    target = as_target(_registry.by_name(to), like_staged=memory == "device" and not reaches(_registry.by_name(to), 0))
+    with naming("empty"):
+        if memory not in get_args(Memory):
+            raise BridgeValueError(f"memory={memory!r} is unknown. Use one of {get_args(Memory)}.")
+        if is_jax(target):
+            raise BridgeValueError("a JAX array cannot be filled in. Use jax.numpy.zeros, or another library.")
+        model = _memory.dense(1, _dtypes.as_shape(shape), _dtypes.as_dtype(dtype), HOST, None)
+        check_dtype(target, model.dtype)
+    _runtime.start()
+    return _failures.attempt("empty", lambda: _allocate(model, target, memory, device))
+
+
+def _allocate(model: _core.Buffer, target: Backend, memory: Memory, device: DeviceOption) -> Any:
+    if target.needs_staging is True and memory == "device":
+        return _making.allocate(target, model.shape, model.dtype, HOST)[0]
+    ordinal = _gpu(memory, device)
+    location = ordinal if memory == "device" or (memory == "managed" and reaches(target, ordinal)) else HOST
+    if not reaches(target, location):
+        raise _cannot_live(target, memory)
+    if memory == "device" and target.allocate is not None:
+        return _making.allocate(target, model.shape, model.dtype, location)[0]
+    if memory == "host":
+        block = _memory.host_buffer(model.shape, model.dtype, None)
+    elif memory == "pinned":
+        allocator = _memory.pinned_allocator(target)
+        assert allocator is not None
+        block = _core.describe_ndarray(np.frombuffer(allocator(max(model.nbytes, 1)), np.uint8))
+    else:
+        block = _memory.from_driver(memory, model.nbytes, _cuda.gpu(ordinal), location)
+    array = _core.make_array(model.at(block.pointer, location, block), target)
+    if array is not NotImplemented:
+        return array
+    if memory == "host" and target.allocate is not None and target.needs_staging is not True:
+        return _making.allocate(target, model.shape, model.dtype, HOST)[0]
+    raise _cannot_live(target, memory)
+
+
+def _gpu(memory: Memory, device: DeviceOption) -> int:
+    """The ordinal that the memory belongs to, or HOST."""
+    on_gpu = memory in ("device", "managed")
+    if device is None and not on_gpu:
+        return HOST
+    location = _devices.location_of(_devices.resolve(device or "cuda", None))
+    if location is None or (location != HOST) != on_gpu:
+        raise BridgeValueError(f"memory={memory!r} cannot be on device={device!r}. Leave device= out.")
+    return location
+
+
+def _cannot_live(target: Backend, memory: Memory) -> BridgeValueError:
+    other = "device" if memory in ("host", "pinned") else "host"
+    return BridgeValueError(f"{target.name} arrays cannot live in {memory} memory. Try memory={other!r}.")

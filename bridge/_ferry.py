@@ -1,0 +1,56 @@
+"""The slow ways of a call's staging: large arrays, odd layouts, and getting blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbridge import _copying, _core, _cuda, _memory
+from jaxbridge._backend import HOST, Backend
+from jaxbridge._core import Buffer
+from jaxbridge._cuda import STAGING
+from jaxbridge._memory import BYTE, as_ndarray
+from jaxbridge.staging import _host, _pipeline
+from jaxbridge.staging._pool import Block
+
+
+class Ferry(_core.Ferry):
+    """`models` holds each outbound argument's index and its layout on the GPU. That GPU is current in every method."""
+
+    def __init__(self, gpu: _core.Gpu, models: Sequence[tuple[int, Buffer]], backends: Sequence[Backend]) -> None:
+        self._gpu, self._allocator = gpu, _memory.pinned_allocator(*backends)
+        super().__init__(models, self._allocator)
+
+    def upload_large(self, buffers: Sequence[Buffer]) -> Buffer:
+        block = _memory.scratch((self.outbound_bytes,), BYTE, self._gpu.ordinal, STAGING)
+        pieces = [
+            _pipeline.Piece(block.pointer + b.offset, as_ndarray(buffers[b.index]), 0, b.model.size, b.model.dtype)
+            for b in self.outbound
+        ]
+        _pipeline.upload(self._link(), self.take, pieces)
+        return block
+
+    def download_large(self, model: Buffer, pointer: int) -> Buffer:
+        """The result is whole once the staging stream has been waited for."""
+        block = _memory.take(self._allocator, model.nbytes, to_keep=True)
+        if block.is_pinned:
+            self._link().copy(block.pointer, pointer, model.nbytes)
+        else:
+            _pipeline.download(self._link(), self.take, _pipeline.Piece(pointer, block.memory, 0, model.nbytes, BYTE))
+        return model.at(block.pointer, HOST, block)
+
+    @staticmethod
+    def pack(block: Block, berth: _core.Berth, buffer: Buffer) -> None:
+        _host.gather(np.ndarray(berth.model.size, berth.model.dtype, block.memory, berth.offset), as_ndarray(buffer), 0)
+
+    def take(self, nbytes: int) -> Block:
+        return _memory.take(self._allocator, nbytes)
+
+    def equip(self, shuttle: _core.Shuttle) -> None:
+        _copying.equip(shuttle, self._gpu)
+
+    @staticmethod
+    def fence(stream: _core.Stream) -> _cuda.Event:
+        return _cuda.Event(stream.handle())
+
+    def _link(self) -> _cuda.Link:
+        return _cuda.Link(self._gpu, self._gpu.staging_stream())

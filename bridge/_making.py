@@ -1,0 +1,80 @@
+"""Making an array of a library, by the quickest way that its hooks allow."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbridge import _copying, _core, _devices, _dtypes, _memory, _staged
+from jaxbridge._backend import HOST, Backend, Shape, call_hook, reaches
+from jaxbridge._copying import Place
+from jaxbridge._core import Buffer
+from jaxbridge._errors import BridgeBufferError
+
+
+def make(subject: str, buffer: Buffer, backend: Backend) -> Any:
+    """An array with the values of memory that nothing else will change: on that memory if possible."""
+    array = _core.make_array(buffer, backend)
+    return rebuild(subject, buffer, backend) if array is NotImplemented else array
+
+
+def rebuild(subject: str, buffer: Buffer, backend: Backend) -> Any:
+    """As `make`, for memory that the backend has declined to wrap."""
+    source = Place(buffer, backend)
+    if backend.allocate is not None:
+        return _allocated_copy(subject, source, backend, buffer.device, is_private=True)
+    if buffer.device != HOST and reaches(backend, HOST):
+        return duplicate(subject, source, backend, HOST)
+    raise BridgeBufferError(
+        f"the {backend.name} backend declines memory on {_devices.location_name(buffer.device)}. Give it allocate."
+    )
+
+
+def duplicate(subject: str, source: Place, backend: Backend, location: int) -> Any:
+    """A new array at `location`."""
+    if location != HOST and backend.allocate is not None:
+        return _allocated_copy(subject, source, backend, location, is_private=False)
+    shape, dtype = source.buffer.shape, _dtypes.native(source.buffer.dtype)
+    if location != HOST:
+        buffer = _memory.scratch(shape, dtype, location, backend)
+    elif source.buffer.device != HOST:
+        buffer = _memory.host_buffer(shape, dtype, _memory.pinned_allocator(backend, source.backend), to_keep=True)
+    else:
+        buffer = _memory.host_buffer(shape, dtype, None)
+    _copying.copy(Place(buffer, backend), source)
+    return make(subject, buffer, backend)
+
+
+def allocate(backend: Backend, shape: Shape, dtype: np.dtype[Any], location: int) -> tuple[Any, Buffer]:
+    """The `allocate` hook's array, checked."""
+    array = call_hook(backend, "allocate", shape, dtype, None if backend.needs_staging is True else location)
+    buffer = _core.describe(array, backend) if isinstance(array, backend.array_types) else None
+    if (
+        buffer is None
+        or (buffer.shape, buffer.dtype, buffer.dense, buffer.readonly) != (shape, dtype, True, False)
+        or not (buffer.is_staged or buffer.device == location)
+    ):
+        raise BridgeBufferError(
+            f"the {backend.name} backend's allocate did not return a writable, C-ordered {dtype}{list(shape)} "
+            f"on {_devices.location_name(location)}. Fix that hook."
+        )
+    return array, buffer
+
+
+def can_wrap(backend: Backend, location: int) -> bool:
+    """Asks the hooks, with a sample."""
+    dtype = np.dtype(np.float32)
+    if backend.from_dlpack is not None or backend.wrap_pointer is None:
+        return backend.from_dlpack is not None
+    sample = (
+        _memory.host_buffer((1,), dtype, None) if location == HOST else _memory.scratch((1,), dtype, location, backend)
+    )
+    return _core.make_array(sample, backend) is not NotImplemented
+
+
+def _allocated_copy(subject: str, source: Place, backend: Backend, location: int, is_private: bool) -> Any:
+    array, buffer = allocate(backend, source.buffer.shape, _dtypes.native(source.buffer.dtype), location)
+    if buffer.is_staged:
+        _staged.send(subject, Place(buffer, backend), source, is_private=is_private)
+    else:
+        _copying.copy(Place(buffer, backend), source)
+    return array

@@ -1,0 +1,120 @@
+"""Where memory comes from: each kind by its own call, the pinned pool, and XLA's pool."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxbridge import _core, _cuda, _devices, _driver, _jax_ops
+from jaxbridge._backend import HOST, Backend, Shape, hook_failure
+from jaxbridge._core import Buffer
+from jaxbridge._errors import BridgeError, BridgeValueError
+from jaxbridge.staging import _pool
+from jaxbridge.staging._pool import Allocator, Block
+
+_LIMIT_VARIABLE = "JAXBRIDGE_PINNED_LIMIT_MIB"
+_LARGEST_DEFAULT_LIMIT = 8 << 30
+_PORTABLE, _ATTACH_GLOBAL = 1, 1
+# For each kind: the call that allocates it, its flags, and the call that frees it.
+_DRIVER_CALLS = {
+    "pinned": ("cuMemHostAlloc", (_PORTABLE,), "cuMemFreeHost"),
+    "device": ("cuMemAlloc", (), "cuMemFree"),
+    "managed": ("cuMemAllocManaged", (_ATTACH_GLOBAL,), "cuMemFree"),
+}
+BYTE = np.dtype(np.uint8)
+
+
+class DriverMemory:
+    """Memory of one kind from the CUDA driver, freed when this is dropped."""
+
+    pointer = 0
+
+    def __init__(self, kind: str, nbytes: int, gpu: _core.Gpu) -> None:
+        allocate, flags, self._free = _DRIVER_CALLS[kind]
+        self._gpu = gpu
+        with _cuda.entered(gpu):
+            self.pointer = int(_driver.call(allocate, max(nbytes, 1), *flags))
+
+    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+        if self.pointer and not is_stopped():
+            # A GPU that has faulted refuses everything, and the next call reports that.
+            with suppress(BridgeError), _cuda.entered(self._gpu) as gpu:
+                # Any stream may still be using it, and the driver does not promise to wait.
+                gpu.synchronize()
+                _driver.call(self._free, self.pointer)
+
+
+def dense(pointer: int, shape: Shape, dtype: np.dtype[Any], device: int, owner: object) -> Buffer:
+    return _core.from_description((pointer, shape, None, dtype, device), owner)
+
+
+def from_driver(kind: str, nbytes: int, gpu: _core.Gpu, device: int) -> Buffer:
+    memory = DriverMemory(kind, nbytes, gpu)
+    return dense(memory.pointer, (nbytes,), BYTE, device, memory)
+
+
+def scratch(shape: Shape, dtype: np.dtype[Any], ordinal: int, backend: Backend) -> Buffer:
+    """Memory from XLA's pool for use on a library's current stream. A pool of our own would compete for the card."""
+    model = dense(1, shape, dtype, ordinal, None)
+    with _cuda.current_stream(backend, ordinal) as (gpu, stream):
+        array = _jax_ops.empty_bytes(_pool.size_class(model.nbytes), _devices.cuda_device(ordinal))
+        lent = _core.lend(array, backend, gpu, stream, True)
+    return model.at(lent.pointer, ordinal, lent)
+
+
+def pin_with_driver(nbytes: int) -> Buffer:
+    gpu = next(iter(_cuda.gpus_in_use()), None) or _cuda.gpu(_devices.preferred_gpu())
+    return from_driver("pinned", nbytes, gpu, HOST)
+
+
+@dataclass(frozen=True)
+class _PinWithHook:
+    """Equal wherever the hook is the same, so that the pool reuses its blocks."""
+
+    hook: Callable[[int], Any]
+    backend: Backend = field(compare=False)
+
+    def __call__(self, nbytes: int) -> np.ndarray:
+        try:
+            return _pool.pin(self.hook, nbytes)
+        except Exception as error:
+            raise hook_failure(self.backend, "allocate_pinned", error) from error
+
+
+def pinned_allocator(*backends: Backend, for_gpu: bool = True) -> Allocator | None:
+    """The first of these libraries' own; else the driver's, if a GPU is to use the memory."""
+    for backend in backends:
+        if backend.allocate_pinned is not None:
+            return _PinWithHook(backend.allocate_pinned, backend)
+    return pin_with_driver if for_gpu else None
+
+
+@functools.cache
+def pool() -> _pool.Pool:
+    setting = os.environ.get(_LIMIT_VARIABLE)
+    if setting is None:
+        return _pool.Pool(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, _LARGEST_DEFAULT_LIMIT))
+    if not setting.isdecimal():
+        raise BridgeValueError(f"{_LIMIT_VARIABLE} is {setting!r}. Set it to a whole number of MiB, or unset it.")
+    return _pool.Pool(int(setting) << 20)
+
+
+def take(allocator: Allocator | None, nbytes: int, *, to_keep: bool = False) -> Block:
+    return _pool.pageable(nbytes) if allocator is None else pool().take(allocator, nbytes, to_keep=to_keep)
+
+
+def host_buffer(shape: Shape, dtype: np.dtype[Any], allocator: Allocator | None, *, to_keep: bool = False) -> Buffer:
+    """Dense host memory, from the pool where there is an allocator and room."""
+    model = dense(1, shape, dtype, HOST, None)
+    is_worth_pinning = model.nbytes > (_core.BOUNCE_SIZE if to_keep else 0)
+    block = take(allocator if is_worth_pinning else None, model.nbytes, to_keep=to_keep)
+    return model.at(block.pointer, HOST, block)
+
+
+def as_ndarray(buffer: Buffer) -> np.ndarray:
+    """NumPy's view of host memory, which keeps its owner alive."""
+    return np.ndarray(buffer.shape, buffer.dtype, buffer, buffer.pointer - buffer.span()[0], buffer.strides)

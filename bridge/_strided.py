@@ -1,0 +1,108 @@
+"""A GPU kernel that copies between any two layouts, for libraries that bring none.
+
+It is PTX, which the driver compiles, so that no CUDA toolkit is needed.
+"""
+
+import ctypes
+import functools
+import math
+import struct
+from typing import Any
+
+from jaxbridge import _driver
+from jaxbridge._core import Buffer, Gpu
+from jaxbridge._cuda import Link
+
+# A layout is: address, first word, number of axes, then (length, step) for each axis from the innermost.
+_MAX_AXES = 65
+_LAYOUT_BYTES = 8 * (3 + 2 * _MAX_AXES)
+_THREADS, _MAX_BLOCKS = 256, 4096
+
+
+def _locate(layout: str) -> str:
+    """PTX that leaves the address of word %word in %<layout>."""
+    return f"""
+    mov.u64 %cursor, {layout}_layout;
+    ld.param.u64 %{layout}, [%cursor];
+    ld.param.u64 %rest, [%cursor+8];
+    ld.param.u64 %axes, [%cursor+16];
+    add.u64 %rest, %rest, %word;
+{layout}_axis:
+    ld.param.u64 %length, [%cursor+24];
+    ld.param.u64 %step, [%cursor+32];
+    div.u64 %outer, %rest, %length;
+    mul.lo.u64 %index, %outer, %length;
+    sub.u64 %index, %rest, %index;
+    mad.lo.u64 %{layout}, %index, %step, %{layout};
+    mov.u64 %rest, %outer;
+    add.u64 %cursor, %cursor, 16;
+    sub.u64 %axes, %axes, 1;
+    setp.ne.u64 %more, %axes, 0;
+    @%more bra {layout}_axis;
+"""
+
+
+def _source(width: int) -> bytes:
+    return f"""
+.version 7.0
+.target sm_50
+.address_size 64
+.visible .entry copy_words(
+    .param .align 8 .b8 to_layout[{_LAYOUT_BYTES}],
+    .param .align 8 .b8 from_layout[{_LAYOUT_BYTES}],
+    .param .u64 word_count
+) {{
+    .reg .pred %more;
+    .reg .u32 %block, %blocks, %thread;
+    .reg .u64 %word, %words, %stride, %cursor, %rest, %axes, %length, %step, %outer, %index, %to, %from, %value;
+    mov.u32 %block, %ctaid.x;
+    mov.u32 %blocks, %nctaid.x;
+    mov.u32 %thread, %tid.x;
+    cvt.u64.u32 %word, %thread;
+    mad.wide.u32 %word, %block, {_THREADS}, %word;
+    mul.wide.u32 %stride, %blocks, {_THREADS};
+    ld.param.u64 %words, [word_count];
+next_word:
+    setp.lt.u64 %more, %word, %words;
+    @!%more ret;
+    {_locate("to")}
+    {_locate("from")}
+    ld.u{8 * width} %value, [%from];
+    st.u{8 * width} [%to], %value;
+    add.u64 %word, %word, %stride;
+    bra next_word;
+}}
+\0""".encode()
+
+
+@functools.cache
+def _kernel(gpu: Gpu, width: int) -> Any:
+    return _driver.call("cuModuleGetFunction", _driver.call("cuModuleLoadData", _source(width)), b"copy_words")
+
+
+def copy_range(link: Link, destination: Buffer, to: int, source: Buffer, start: int, count: int) -> None:
+    """Copy `count` elements, counted in C order, within one GPU."""
+    itemsize = source.dtype.itemsize
+    if destination.dense and source.dense:
+        link.copy(destination.pointer + to * itemsize, source.pointer + start * itemsize, count * itemsize)
+        return
+    # An element moves as one or more words of a width that every address is a multiple of.
+    steps = (*(destination.strides or ()), *(source.strides or ()))
+    width = math.gcd(8, itemsize, destination.pointer, source.pointer, *steps)
+    words = count * itemsize // width
+    values = [_layout(destination, to, width), _layout(source, start, width), ctypes.c_uint64(words)]
+    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    grid = (min(-(-words // _THREADS), _MAX_BLOCKS), 1, 1)
+    kernel = _kernel(link.gpu, width)
+    _driver.call("cuLaunchKernel", kernel, *grid, _THREADS, 1, 1, 0, link.handle, ctypes.addressof(parameters), 0)
+
+
+def _layout(buffer: Buffer, first: int, width: int) -> Any:
+    per_element = buffer.dtype.itemsize // width
+    if buffer.strides is None:
+        axes = [(buffer.nbytes // width, width)]
+    else:
+        axes = [(per_element, width), *zip(buffer.shape[::-1], buffer.strides[::-1], strict=True)]
+        axes = [axis for axis in axes if axis[0] != 1]
+    fields = [buffer.pointer, first * per_element, len(axes), *(field for axis in axes for field in axis)]
+    return ctypes.create_string_buffer(struct.pack(f"{len(fields)}q", *fields), _LAYOUT_BYTES)

@@ -1,0 +1,159 @@
+# From a library's array to a Buffer and back, through its backend's hooks.
+
+cdef object ndarray = numpy.ndarray
+cdef object numpy_scalar = numpy.generic
+cdef object call_hook = _backend.call_hook, hook_failure = _backend.hook_failure
+cdef int64_t STRIDE_CLAMP = <int64_t>1 << 58
+
+
+cpdef Buffer describe(array, backend):
+    """Read an array of `backend`'s library. No stream is ordered and no data is touched."""
+    hook = backend.describe
+    if backend.needs_staging is not False and needs_staging(array, backend):
+        return describe_staged(array, backend)
+    if type(hook) is FieldReader:
+        return (<FieldReader>hook).read(array)
+    if hook is not None:
+        description = call_hook(backend, "describe", array)
+        if type(description) is Buffer:
+            return description
+        return describe_staged(array, backend) if description is NotImplemented else from_description(description, array)
+    if PyObject_TypeCheck(array, <PyTypeObject*>ndarray):
+        return describe_ndarray(array)
+    if PyObject_TypeCheck(array, <PyTypeObject*>numpy_scalar):
+        return describe_ndarray(numpy.asarray(array))
+    return describe_dlpack(array)
+
+
+cdef bint needs_staging(array, backend) except -1:
+    return backend.needs_staging is True or call_hook(backend, "needs_staging", array)
+
+
+cdef Buffer describe_staged(array, backend):
+    if backend.copy_to_host is None:
+        raise BridgeBufferError(
+            f"the {backend.name} backend gives no address for it, and cannot copy it. Give that backend copy_to_host."
+        )
+    try:
+        description = 0, array.shape, None, array.dtype, HOST
+    except Exception as error:
+        raise BridgeTypeError(
+            f"the {backend.name} backend stages it, so it needs a shape and a NumPy dtype ({quoted(error)})."
+        ) from error
+    return from_description(description, array, True)
+
+
+cpdef Buffer describe_ndarray(array):
+    cdef Element element = element_of(array.dtype)
+    cdef Py_buffer view
+    cdef Buffer buffer
+    cdef int axis
+    # Asking for no format is what lets bfloat16 and float8 through the buffer protocol.
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    try:
+        buffer = new_buffer(view.ndim, element, <uintptr_t>view.buf, HOST, array)
+        buffer.readonly = view.readonly
+        for axis in range(view.ndim):
+            buffer.dims[axis] = view.shape[axis]
+            buffer.steps[axis] = view.strides[axis]
+    finally:
+        PyBuffer_Release(&view)
+    buffer.measure(True)
+    return buffer
+
+
+cpdef Buffer describe_dlpack(array):
+    try:
+        stream = -1 if array.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else None
+        try:
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError as error:
+            # An old producer lacks the keyword. A subclass of TypeError is the library's own refusal.
+            if type(error) is not TypeError:
+                raise
+            capsule = array.__dlpack__(stream=stream)
+    except Exception as error:
+        raise BridgeBufferError(
+            f"it cannot be read through DLPack ({quoted(error)}). Convert it first, or give its backend describe."
+        ) from error
+    return from_capsule(capsule)
+
+
+cpdef Buffer from_description(description, owner, bint is_staged=False):
+    cdef Buffer buffer
+    cdef int axis
+    try:
+        pointer, shape, strides, dtype, device = description
+        if dtype is None:
+            raise TypeError("the dtype is None")
+        buffer = new_buffer(len(shape), element_of(dtype), index_of(pointer), index_of(device), owner)
+        if strides is not None and len(strides) != len(shape):
+            raise ValueError(f"strides {strides} do not fit shape {shape}")
+        for axis in range(buffer.ndim):
+            buffer.dims[axis] = index_of(shape[axis])
+            if strides is not None:
+                buffer.steps[axis] = index_of(strides[axis])
+    except BridgeError:
+        raise
+    except Exception as error:
+        raise BridgeBufferError(
+            f"its description is malformed ({quoted(error)}). Give an integer address, shape and strides, and a dtype."
+        ) from error
+    buffer.is_staged = is_staged
+    buffer.measure(strides is not None)
+    return buffer
+
+
+cdef Buffer from_capsule(capsule):
+    cdef bint readonly
+    cdef DLTensor* tensor = open_capsule(capsule, &readonly)
+    cdef Element element = dlpack_elements.get(tensor.code << 8 | tensor.bits)
+    cdef int axis, device
+    if element is None or tensor.lanes != 1:
+        raise BridgeTypeError(
+            f"JAX has no dtype for DLPack code {tensor.code} with {tensor.bits} bits "
+            f"and {tensor.lanes} lanes. Cast it first."
+        )
+    if tensor.device_type in (DL_CPU, DL_CUDA_HOST):
+        device = HOST
+    elif tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED) and tensor.device_id >= 0:
+        device = tensor.device_id
+    else:
+        raise BridgeBufferError(
+            f"DLPack device ({tensor.device_type}, {tensor.device_id}) is not the host or CUDA. Move it to one."
+        )
+    if tensor.ndim > 0 and tensor.shape == NULL:
+        raise BridgeBufferError("its DLPack shape is null. Fix what exported it.")
+    cdef uintptr_t pointer = <uintptr_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
+    cdef Buffer buffer = new_buffer(tensor.ndim, element, pointer, device, capsule)
+    buffer.readonly = readonly
+    for axis in range(tensor.ndim):
+        buffer.dims[axis] = tensor.shape[axis]
+        if tensor.strides != NULL:
+            # Clamped so that the product cannot wrap. `measure` refuses such a stride wherever it is used.
+            buffer.steps[axis] = max(min(tensor.strides[axis], STRIDE_CLAMP), -STRIDE_CLAMP) * element.itemsize
+    buffer.measure(tensor.strides != NULL)
+    return buffer
+
+
+cpdef object make_array(Buffer buffer, backend, Buffer model=None):
+    """An array of `backend`'s library on this memory, or NotImplemented if its hooks decline.
+
+    The memory must have no negative stride. `model`, if given, differs from `buffer` in nothing but its address.
+    """
+    hook = backend.wrap_pointer
+    if model is not None and type(hook) is FieldCloner:
+        return (<FieldCloner>hook).make(buffer, model)
+    array = NotImplemented
+    if hook is not None:
+        shape = buffer.known_shape if buffer.known_shape is not None else buffer.shape
+        strides = None if buffer.dense else buffer.strides
+        try:
+            array = hook(buffer.pointer, shape, strides, buffer.element.dtype, buffer.device, buffer)
+        except Exception as error:
+            raise hook_failure(backend, "wrap_pointer", error) from error
+    if array is NotImplemented and backend.from_dlpack is not None:
+        array = call_hook(backend, "from_dlpack", buffer)
+    if array is None:
+        raise BridgeTypeError(f"the {backend.name} backend made None for an array. Fix wrap_pointer or from_dlpack.")
+    return array

@@ -1,0 +1,283 @@
+"""Two simulated GPUs, so that the GPU paths of staging run in CI.
+
+Two of JAX's CPU devices stand for them, and their memory is the host's. A stream's work runs only when something
+waits for it, so a missing wait shows as wrong values. XLA's programs run at once, after the work on its stream.
+"""
+
+import collections
+import ctypes
+import dataclasses
+import functools
+import itertools
+import struct
+import types
+
+import jax
+import numpy as np
+from deferred import Queue, bytes_at
+from libraries import aligned
+
+import jaxbridge as jb
+from jaxbridge import _compat, _core, _cuda, _devices, _driver, _memory, _runtime
+
+XLA, OWN = 900, 77
+Word, Out = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Driver:
+    """What jaxbridge uses of cuda-bindings' driver module. `failing` maps a function's name to its status."""
+
+    CUpointer_attribute = types.SimpleNamespace(
+        **{f"CU_POINTER_ATTRIBUTE_{n}": n for n in ["MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE"]}
+    )
+
+    def __init__(self):
+        self.streams, self.events, self.memory = collections.defaultdict(Queue), {}, {}
+        self.calls, self.failing, self.context, self._handles = collections.Counter(), {}, 0, itertools.count(1000)
+        signatures = {
+            "cuCtxGetCurrent": [Out],
+            "cuCtxSetCurrent": [Word],
+            "cuEventCreate": [Out, ctypes.c_uint],
+            "cuEventRecord": [Word, Word],
+            "cuStreamWaitEvent": [Word, Word, ctypes.c_uint],
+            "cuStreamIsCapturing": [Word, ctypes.c_void_p],
+            "cuStreamSynchronize": [Word],
+            "cuCtxSynchronize": [],
+            "cuMemcpyAsync": [Word] * 4,
+        }
+        self._functions = {
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(functools.partial(self._from_c, name, arguments))
+            for name, arguments in signatures.items()
+        }
+
+    def _from_c(self, name, arguments, *args):
+        has_out = arguments[:1] == [Out]
+        status, *values = getattr(self, name)(*args[has_out:])
+        if has_out and not status:
+            args[0][0] = values[0]
+        return status
+
+    def __getattr__(self, name):
+        act = object.__getattribute__(self, f"_{name}")
+
+        def call(*args):
+            self.calls[name] += 1
+            return (self.failing[name], None) if name in self.failing else act(*args) or (0,)
+
+        return call
+
+    def allocate(self, kind, nbytes, ordinal=None):
+        block = aligned(np.full(nbytes, 0xDD, np.uint8))
+        self.memory[block.ctypes.data] = kind, self.context - 1 if ordinal is None else ordinal, block
+        return block.ctypes.data
+
+    def held(self, kind):
+        return sum(block.size for other, _, block in self.memory.values() if other == kind)
+
+    def _free(self, address, *kinds):
+        kind, _, block = self.memory.pop(address)
+        assert kind in kinds
+        block.fill(0xFF)
+
+    def _cuGetProcAddress(self, name, version, flags):
+        return 0, ctypes.cast(self._functions[name.decode()], ctypes.c_void_p).value, 0
+
+    def _cuDeviceGet(self, ordinal):
+        return 0, ordinal
+
+    def _cuDevicePrimaryCtxRetain(self, ordinal):
+        return 0, ordinal + 1
+
+    def _cuCtxGetCurrent(self):
+        return 0, self.context
+
+    def _cuCtxSetCurrent(self, context):
+        self.context = context
+
+    def _cuEventCreate(self, flags):
+        return 0, next(self._handles)
+
+    def _cuEventRecord(self, event, stream):
+        self.events[event] = self.streams[stream].add(lambda: None)
+
+    def _cuEventQuery(self, event):
+        return (0 if self.events[event].done() else 600,)
+
+    def _cuEventSynchronize(self, event):
+        self.events[event].result()
+
+    def _cuEventDestroy(self, event):
+        self.events.pop(event, None)
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        self.streams[stream].add(self.events[event].result)
+
+    def _cuStreamIsCapturing(self, stream, out):
+        pass
+
+    def _cuStreamSynchronize(self, stream):
+        self.streams[stream].run()
+
+    def _cuCtxSynchronize(self):
+        for stream in list(self.streams.values()):
+            stream.run()
+
+    def _cuMemcpyAsync(self, to, source, nbytes, stream):
+        self.streams[stream].add(lambda: ctypes.memmove(to, source, nbytes))
+        # XLA's pool is the host's allocator here, which reuses memory in no stream's order.
+        if self._find(to) is None or self._find(source) is None:
+            self.streams[stream].run()
+
+    def _cuMemHostAlloc(self, nbytes, flags):
+        return 0, self.allocate("pinned", nbytes)
+
+    def _cuMemAlloc(self, nbytes):
+        return 0, self.allocate("device", nbytes)
+
+    def _cuMemAllocManaged(self, nbytes, flags):
+        return 0, self.allocate("managed", nbytes)
+
+    def _cuMemFreeHost(self, address):
+        self._free(address, "pinned")
+
+    def _cuMemFree(self, address):
+        self._free(address, "device", "managed")
+
+    def _cuMemGetInfo(self):
+        return 0, 1 << 30, 8 << 30
+
+    def _find(self, address):
+        for start, (kind, ordinal, block) in list(self.memory.items()):
+            if start <= address < start + block.size:
+                return [1 if kind == "pinned" else 2, ordinal, start, block.size]
+        return None
+
+    def _cuPointerGetAttributes(self, count, attributes, address):
+        return 0, self._find(address) or [0] * 4
+
+    def _cuModuleLoadData(self, source):
+        return 0, next(width for width in (1, 2, 4, 8) if f"st.u{8 * width} ".encode() in source)
+
+    def _cuModuleGetFunction(self, width, name):
+        return 0, width
+
+    def _cuLaunchKernel(self, width, *launch):
+        stream, parameters = launch[-3:-1]
+        to, source, count = struct.unpack("3P", ctypes.string_at(parameters, 24))
+        words = np.arange(ctypes.c_uint64.from_address(count).value)
+        pairs = list(zip(_addresses(to, words), _addresses(source, words), strict=True))
+        self.streams[stream].add(lambda: [ctypes.memmove(a, b, width) for a, b in pairs])
+        if self._find(pairs[0][0]) is None or self._find(pairs[0][1]) is None:
+            self.streams[stream].run()
+
+
+def _addresses(layout, words):
+    address, first, count = struct.unpack("3q", ctypes.string_at(layout, 24))
+    rest = words + first
+    for length, step in struct.iter_unpack("2q", ctypes.string_at(layout + 24, 16 * count)):
+        rest, index = np.divmod(rest, length)
+        address = address + index * step
+    return address.tolist()
+
+
+class SimulatedArray:
+    """`data` is a NumPy view of its memory, which is up to date only once its stream has run."""
+
+    def __init__(self, data, device, owner=None):
+        self.data, self.device, self.owner = data, device, owner
+
+    def __getitem__(self, index):
+        return SimulatedArray(self.data[index], self.device, self.owner)
+
+
+def _wrap_pointer(pointer, shape, strides, dtype, device, owner):
+    return SimulatedArray(np.ndarray(shape, dtype, bytes_at(pointer, len(owner)), 0, strides), device, owner)
+
+
+class Simulation:
+    def __init__(self, monkeypatch):
+        _runtime.start()
+        self.driver = driver = Driver()
+        self.devices = dict(enumerate(jax.devices("cpu")[2:]))
+        ordinals = {device: ordinal for ordinal, device in self.devices.items()}
+        self._real = real = _compat.entry_points()
+
+        def view(buffer, device):
+            # Views are read when the program runs, but JAX copies misaligned ones at once.
+            assert buffer.pointer % 64 == 0
+            return real.view(buffer.at(buffer.pointer, -1, buffer.owner), device)
+
+        def export(array, stream):
+            capsule = real.export(array, None)
+            if array.device in ordinals:
+                address = _capsule_pointer(capsule, b"dltensor")
+                (ctypes.c_int32 * 2).from_address(address + 8)[:] = 2, ordinals[array.device]
+            return capsule
+
+        def after_xla_stream(call):
+            return lambda *args: (driver.streams[XLA].run(), jax.block_until_ready(call(*args)))[1]
+
+        simulated = dataclasses.replace(
+            real,
+            view=view,
+            export=export,
+            flat_call=lambda compiled: (call := real.flat_call(compiled)) and after_xla_stream(call),
+            unchecked=lambda compiled: None,
+        )
+        monkeypatch.setattr(_compat, "entry_points", lambda: simulated)
+        monkeypatch.setattr(_compat, "xla_stream", lambda device: XLA)
+        for module, name in [("_program", "_call_with_trees"), ("_jax_ops", "_copy_as")]:
+            monkeypatch.setattr(getattr(jb, module), name, after_xla_stream(getattr(getattr(jb, module), name)))
+        monkeypatch.setattr(_driver, "_bindings", lambda: driver)
+        monkeypatch.setattr(_cuda, "_gpus", {})
+        monkeypatch.setattr(_devices, "cuda_devices", lambda: self.devices)
+        monkeypatch.setattr(_devices, "location_of", lambda device: ordinals.get(device, -1))
+        monkeypatch.setattr(_devices, "device_at", lambda at: self.devices.get(at) or jax.devices("cpu")[0])
+        monkeypatch.setattr(_memory, "pool", functools.cache(_memory.pool.__wrapped__))
+        _core.start(simulated)
+        self.backend = jb.Backend(
+            name="simulated",
+            array_types=(SimulatedArray,),
+            platforms=("cuda",),
+            describe=lambda x: (x.data.ctypes.data, x.data.shape, x.data.strides, x.data.dtype, x.device),
+            wrap_pointer=_wrap_pointer,
+            current_stream=lambda device: OWN,
+            allocate=self._allocate,
+        )
+        self._unregister = jb.register_backend(self.backend)
+
+    def _allocate(self, shape, dtype, device):
+        nbytes = int(np.prod(shape)) * dtype.itemsize
+        pointer = self.driver.allocate("library", max(nbytes, 1), device)
+        return SimulatedArray(np.ndarray(shape, dtype, self.driver.memory[pointer][2]), device)
+
+    def array(self, values, device=0, stream=OWN):
+        """The values arrive when `stream` runs."""
+        values = np.array(values)
+        array = self._allocate(values.shape, values.dtype, device)
+        self.write(array, values, stream)
+        return array
+
+    def write(self, array, values, stream=OWN):
+        self.driver.streams[stream].add(lambda: np.copyto(array.data, values))
+
+    def read(self, array):
+        self.driver.streams[OWN].run()
+        return np.array(array.data)
+
+    def close(self):
+        self.driver.failing.clear()
+        self.driver.cuCtxSynchronize()
+        for gpu in _cuda.gpus_in_use():
+            gpu.drop_caches()
+        _memory.pool().free_idle()
+        self._unregister()
+        _core.start(self._real)
+        # Whatever still holds this driver's functions or memory must find them valid.
+        _retired.append((self, _memory.pool()))
+
+
+_retired = []

@@ -1,0 +1,80 @@
+"""jaxbridge.testing passes sound backends and catches broken ones."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from deferred import DEFERRED_BACKEND, Deferred, bytes_at, copy_to_host
+from libraries import PLUGIN_BACKEND, Boxed, Plugin, Staged
+
+import jaxbridge as jb
+from jaxbridge.testing import check_backend
+
+
+def test_every_library_conforms(lib, register):
+    if lib.name == "plugin":
+        register("plugin", replace=True, supports_dtype=lib.has)
+    ran = check_backend(lib.name, make=lib.array, read=lib.read)
+    assert {"values", "dtypes", "threads"} <= set(ran)
+    assert ("ownership" in ran) == (lib.name not in ("jax", "deferred"))
+
+
+@pytest.mark.parametrize("name", ["numpy", "jax", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_one_line_is_enough(name):
+    assert "values" in check_backend(name)
+
+
+def test_the_simulated_gpu_conforms(simulation):
+    # Its driver has one current context for all threads, and knows nothing of XLA's memory.
+    assert "allocate" in check_backend("simulated", skip=["threads", "views", "ownership"])
+
+
+def forgets_the_owner(pointer, shape, strides, dtype, device, owner):
+    return Boxed(np.ndarray(shape, dtype, bytes_at(pointer, len(owner)), 0, strides).copy())
+
+
+def leaks_the_owner(pointer, shape, strides, dtype, device, owner, kept=[]):  # noqa: B006
+    kept.append(owner)
+    return Boxed(np.ndarray(shape, dtype, owner, 0, strides))
+
+
+def ignores_strides(pointer, shape, strides, dtype, device, owner):
+    return Boxed(np.ndarray(shape, dtype, owner))
+
+
+ONE_ARRAY, ONE_BUFFER = Deferred((3, 4), np.float32), bytearray(1 << 16)
+BROKEN = {
+    "forgets the owner": (PLUGIN_BACKEND, {"wrap_pointer": forgets_the_owner}, "ownership"),
+    "leaks the owner": (PLUGIN_BACKEND, {"wrap_pointer": leaks_the_owner}, "ownership"),
+    "ignores strides": (PLUGIN_BACKEND, {"wrap_pointer": ignores_strides}, "views"),
+    "makes another type": (PLUGIN_BACKEND, {"from_dlpack": np.from_dlpack}, "values"),
+    "narrows": (PLUGIN_BACKEND, {"from_dlpack": lambda x: Boxed(np.from_dlpack(x).astype("f4"))}, "dtypes"),
+    "has no 0-d": (
+        PLUGIN_BACKEND,
+        {"from_dlpack": lambda x: Boxed(np.atleast_1d(np.from_dlpack(x)))},
+        "zero_dimensions",
+    ),
+    "ignores the offset": (DEFERRED_BACKEND, {"copy_to_host": lambda out, x, at: copy_to_host(out, x, 0)}, "ranges"),
+    "reads too soon": (
+        DEFERRED_BACKEND,
+        {"copy_to_host": lambda out, x, at: np.copyto(out, x.raw.view(x.dtype)[at:][: out.size])},
+        "order",
+    ),
+    "allocates one array": (DEFERRED_BACKEND, {"allocate": lambda *args: ONE_ARRAY}, "allocate"),
+    "pins one buffer": (DEFERRED_BACKEND, {"allocate_pinned": lambda nbytes: ONE_BUFFER}, "allocate_pinned"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_broken_backend_is_caught(fault):
+    sound, hooks, check = BROKEN[fault]
+    library = Plugin() if sound is PLUGIN_BACKEND else Staged()
+    with pytest.raises(AssertionError, match=f"\n  {check}: "):
+        backend = dataclasses.replace(sound, supports_dtype=library.has, **hooks)
+        check_backend(backend, make=library.array, read=library.read)
+    assert sound.name not in jb.backends()
+
+
+def test_an_unknown_check_cannot_be_skipped():
+    with pytest.raises(jb.BridgeError, match="no check named"):
+        check_backend("numpy", skip=["typo"])

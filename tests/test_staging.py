@@ -1,0 +1,188 @@
+"""Host arrays in a call on a GPU, simulated and real."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from libraries import NumPy, floats
+
+import jaxbridge as jb
+from jaxbridge._cuda import Link
+
+X = floats(1, 2, 3, 4)
+MIB = 1 << 20
+# In a shared block both ways; pinned coming back; in several chunks.
+SIZES = [1000, 100_000, 3_000_001]
+check = NumPy().check
+
+
+def is_pinned(array):
+    return Link.is_pinned(array.ctypes.data, array.nbytes)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_results_are_never_overwritten(gpu_lib, size, counted):
+    f, x = jb.wrap(lambda x: (x + 1, x[:3])), np.arange(size, dtype=np.int32)
+    results = [f(x * step) for step in range(4)]
+    for step, (whole, head) in enumerate(results):
+        check(whole, x * step + 1)
+        check(head, x[:3] * step)
+        assert whole.flags.writeable and whole.ctypes.data % 64 == 0
+        assert (is_pinned(whole), is_pinned(head)) == (size > 1000, False)
+    assert (counted("staged_bytes"), counted("copied_bytes")) == (4 * (2 * x.nbytes + 12), 0)
+
+
+def test_a_view_keeps_a_pinned_result(gpu_lib):
+    f, x = jb.wrap(jnp.negative), np.ones(100_000, np.float32)
+    view = f(x)[5:8]
+    for _ in range(3):
+        f(x * 2)
+    check(view, -x[:3])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_warm_calls_pin_nothing(gpu_lib, size):
+    f, x = jb.wrap(lambda x: x + 1), np.zeros(size, np.int32)
+    for step in range(10):
+        if step == 4:
+            before = jb.stats()["pinned_allocations"]
+        y = f(f(x))
+    check(y, x + 2)
+    assert jb.stats()["pinned_allocations"] == before
+
+
+@pytest.mark.parametrize("size", [1000, 1_000_000])
+def test_any_layout_among_many_leaves(gpu_lib, size):
+    a = np.arange(2 * size, dtype=np.int32)
+    leaves = [a[::2], a.astype(">i4"), a.reshape(2, -1).T, np.broadcast_to(a[:5], (7, 5)), np.int32(3), a[:0], a[1:4]]
+    leaves += [X.astype(ml_dtypes.bfloat16), X.astype(np.complex64), X > 2, X[:3].astype(np.int8)]
+    for _ in range(2):
+        for got, leaf in zip(jb.wrap(lambda tree: tree)(leaves), leaves, strict=True):
+            check(got, np.asarray(leaf).astype(leaf.dtype.newbyteorder("=")))
+    check(jb.wrap(lambda x: x, x64=False)(a.astype(np.int64)), a)
+
+
+def test_more_small_results_than_a_block_holds(gpu_lib):
+    x = np.arange(16_000, dtype=np.int32)
+    for step, y in enumerate(jb.wrap(lambda x: [x + n for n in range(40)])(x)):
+        check(y, x + step)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("to", ["numpy", "jax"])
+def test_a_donated_host_array(gpu_lib, size, to):
+    f, x = jb.wrap(lambda x: x + 1, donate_argnums=0, to=to), np.zeros(size, np.int32)
+    results = [f(x + step) for step in range(3)]
+    assert [(int(y.min()), int(y.max())) for y in results] == [(1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_host_and_gpu_arrays_together(gpu_lib, size):
+    f, x = jb.wrap(jnp.add), np.arange(size, dtype=np.int32)
+    host, results = x.copy(), []
+    for _ in range(3):
+        results.append(f(host, gpu_lib.array(x)))
+        host += 1
+    for step, y in enumerate(results):
+        gpu_lib.check(y, 2 * x + step)
+
+
+def test_past_the_limit_results_are_pageable(gpu_lib, pinned_limit):
+    pinned_limit(16)
+    f, x = jb.wrap(lambda x: x + 1), np.arange(MIB, dtype=np.int32)
+    results = [f(x + step) for step in range(6)]
+    assert [is_pinned(y) for y in results] == [True] * 3 + [False] * 3
+    for step, y in enumerate(results):
+        check(y, x + step + 1)
+    assert jb.stats()["pinned_bytes"] <= 16 * MIB
+    results.clear()
+    assert is_pinned(f(x))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_without_pinned_memory(gpu_lib, size, register, caplog):
+    def refuse(nbytes):
+        raise MemoryError("no more")
+
+    register("numpy", replace=True, allocate_pinned=refuse)
+    x = np.arange(size, dtype=np.int32)
+    check(jb.wrap(jnp.negative)(x), -x)
+    gpu_lib.check(jb.wrap(jnp.negative, to=gpu_lib.name)(x), -x)
+    assert "numpy backend's allocate_pinned hook failed (MemoryError: no more)" in caplog.text
+
+
+def test_a_bad_limit(pinned_limit):
+    pinned_limit("1G")
+    with pytest.raises(jb.BridgeError, match="JAXBRIDGE_PINNED_LIMIT_MIB is '1G'"):
+        jb.stats()
+
+
+def test_a_pinned_input_needs_no_buffer(gpu_lib, pinned_limit):
+    pinned_limit(64)
+    x = jb.empty(MIB, np.int32, memory="pinned")
+    x[:] = np.arange(MIB)
+    y = jb.wrap(jnp.negative, to=gpu_lib.name)(x)
+    x[:] = 0
+    gpu_lib.check(y, -np.arange(MIB, dtype=np.int32))
+    assert jb.stats()["pinned_bytes"] == 0
+
+
+def test_small_leaves_take_one_copy(simulation):
+    f, leaves = jb.wrap(lambda leaves: sum(leaves)), [X + index for index in range(32)]
+    f(leaves)
+    simulation.driver.calls.clear()
+    check(f(leaves), sum(leaves))
+    assert [simulation.driver.calls[name] for name in ("cuMemcpyAsync", "cuStreamSynchronize")] == [2, 1]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_asarray_across_the_bus(gpu_lib, size):
+    x = np.arange(size, dtype=np.int32)
+    there = [jb.asarray(x + step, to=gpu_lib.name) for step in range(3)]
+    on_jax = jb.asarray(x[::-1], to="jax", device="cuda")
+    for step, y in enumerate(there):
+        check(jb.asarray(y, to="numpy"), x + step)
+    check(jb.asarray(there[0][::-1000], to="numpy"), x[::-1000])
+    check(jb.asarray(on_jax, to="numpy"), x[::-1])
+    check(np.asarray(jb.asarray(there[0], to="jax", device="cpu")), x)
+    gpu_lib.check(jb.asarray(jax.device_put(x, jax.devices("cpu")[0]), to=gpu_lib.name), x)
+
+
+def test_between_two_gpus(simulation):
+    moved = jb.asarray(simulation.array(X), to="simulated", device="cuda:1")
+    assert (moved.device, simulation.read(moved).tolist()) == (1, X.tolist())
+    out = simulation.array(X * 0, device=1)
+    jb.copyto(out[::2], simulation.array(X), offset=1)
+    assert simulation.read(out).tolist() == [2, 0, 3, 0]
+
+
+@pytest.mark.gpu
+def test_threads_stage_at_once(cp):
+    f, on_gpu = jb.wrap(lambda a, b: a + b), jb.wrap(lambda a: a * 2, to="cupy")
+
+    def work(thread):
+        with [cp.cuda.Stream.ptds, cp.cuda.Stream(non_blocking=True)][thread % 2]:
+            for step in range(60):
+                size = SIZES[0 if step % 5 else step % 3]
+                a, b = np.full(size, thread, np.int32), np.full(size, step, np.int32)
+                doubled, moved = on_gpu(a), jb.asarray(b, to="cupy")
+                check(f(a, b), a + b)
+                check(jb.asarray(doubled + moved, to="numpy"), 2 * a + b)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+
+
+@pytest.mark.gpu
+def test_staging_leaves_nothing_in_xlas_pool(default_device):
+    f, x = jb.wrap(jnp.negative), np.ones(8 * MIB, np.float32)
+    f(x)
+    gc.collect()
+    before = default_device.memory_stats()["bytes_in_use"]
+    for _ in range(10):
+        f(x)
+    assert default_device.memory_stats()["bytes_in_use"] - before < MIB
