@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -169,8 +170,12 @@ def _private_view() -> Callable[[Any, Any], Any]:
 
 
 def _public_view(producer: Any, device: Any) -> Any:
+    # Told that host memory is on its first CPU device, JAX would copy it to any other, and a cached copy goes stale.
+    place = producer.__dlpack_device__()[0], device.local_hardware_id
     with jax.enable_x64(True):
-        return jax.dlpack.from_dlpack(producer, device=device)
+        return jax.dlpack.from_dlpack(
+            SimpleNamespace(__dlpack__=producer.__dlpack__, __dlpack_device__=lambda: place), device=device
+        )
 
 
 def _private_export() -> Callable[[Any, int | None], Any]:

@@ -131,6 +131,13 @@ def test_host_inputs_follow_the_default_device():
         assert (y.device, y.tolist()) == (cpu(index), (X * 2).tolist())
 
 
+def test_a_second_cpu_device_sees_each_write():
+    f, x = jb.wrap(jnp.negative, device=cpu(2)), NumPy().array(X)
+    for step in range(3):
+        x += 1
+        NumPy().check(f(x), -(X + step + 1))
+
+
 def test_a_committed_array_decides_the_device():
     f, x = jb.wrap(add, to="jax"), jax.device_put(X, cpu(3))
     for other in (X, jnp.asarray(X), x):
