@@ -42,8 +42,8 @@ class Ferry(_core.Ferry):
     def pack(block: Block, berth: _core.Berth, buffer: Buffer) -> None:
         _host.gather(np.ndarray(berth.model.size, berth.model.dtype, block.memory, berth.offset), as_ndarray(buffer), 0)
 
-    def take(self, nbytes: int) -> Block:
-        return _memory.take(self._allocator, nbytes)
+    def take(self, nbytes: int, *, can_wait: bool = False) -> Block:
+        return _memory.take(self._allocator, nbytes, can_wait=can_wait)
 
     def equip(self, shuttle: _core.Shuttle) -> None:
         _copying.equip(shuttle, self._gpu)

@@ -103,8 +103,10 @@ def pool() -> _pool.Pool:
     return _pool.Pool(int(setting) << 20)
 
 
-def take(allocator: Allocator | None, nbytes: int, *, to_keep: bool = False) -> Block:
-    return _pool.pageable(nbytes) if allocator is None else pool().take(allocator, nbytes, to_keep=to_keep)
+def take(allocator: Allocator | None, nbytes: int, *, to_keep: bool = False, can_wait: bool = False) -> Block:
+    if allocator is None:
+        return _pool.pageable(nbytes)
+    return pool().take(allocator, nbytes, to_keep=to_keep, can_wait=can_wait)
 
 
 def host_buffer(shape: Shape, dtype: np.dtype[Any], allocator: Allocator | None, *, to_keep: bool = False) -> Buffer:

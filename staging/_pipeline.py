@@ -16,16 +16,19 @@ from jaxbridge.staging import _host
 from jaxbridge.staging._pool import Block, Fence
 from jaxbridge.staging._workers import Workers, run_now
 
-SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 20, 4 << 20
+# Each chunk costs about 0.1 ms of bookkeeping and waking, so smaller ones and more threads were slower.
+CHUNK_BYTES, THREADS, CHUNKS_WITHOUT_THREADS = 4 << 20, 8, 2
 RING_BLOCKS = 16
 # How many blocks of the ring the link has, while the workers have the rest.
 LINK_BLOCKS = 4
 # Copying less than this costs less than asking whether it is pinned and waiting for the link.
 DIRECT_BYTES = 64 << 10
 
-_workers = Workers(min(os.cpu_count() or 1, RING_BLOCKS - LINK_BLOCKS), "staging")
+_workers = Workers(min(os.cpu_count() or 1, THREADS), "staging")
 
-Take = Callable[[int], Block]
+
+class Take(Protocol):
+    def __call__(self, nbytes: int, *, can_wait: bool) -> Block: ...
 
 
 class Link(Protocol):
@@ -113,13 +116,13 @@ def _ring(
     link: Link, take: Take, pieces: Sequence[Piece]
 ) -> Iterator[tuple[list[tuple[Block, list[Piece]]], Callable[..., Fence]]]:
     """Each chunk with the block it goes through, and the way to run its host copy."""
-    total = sum(piece.nbytes for piece in pieces)
-    size = LARGEST_CHUNK if total > RING_BLOCKS * SMALLEST_CHUNK else SMALLEST_CHUNK
-    chunks = list(_chunks(pieces, size))
-    ring = [take(size if len(chunks) > 1 else _extent(chunk)) for chunk in chunks[:RING_BLOCKS]]
+    chunks = list(_chunks(pieces, CHUNK_BYTES))
+    size = CHUNK_BYTES if len(chunks) != 1 else _extent(chunks[0])
+    # A transfer longer than the ring waits for the link in any case, so it need not pin a second ring.
+    ring = [take(size, can_wait=len(chunks) > RING_BLOCKS) for _ in chunks[:RING_BLOCKS]]
     turns = [(ring[number % RING_BLOCKS], chunk) for number, chunk in enumerate(chunks)]
     try:
-        yield turns, _workers.submit if len(chunks) > 1 else run_now
+        yield turns, _workers.submit if len(chunks) > CHUNKS_WITHOUT_THREADS else run_now
     except BaseException:
         # No worker and no copy may outlive a failed transfer.
         for wait in (*(block.wait for block in ring), link.wait):

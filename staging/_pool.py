@@ -94,14 +94,20 @@ class Pool:
         self._idle_bytes = 0
         self._next_attempt: dict[Allocator, float] = {}
 
-    def take(self, allocator: Allocator, nbytes: int, *, to_keep: bool = False) -> Block:
-        """`to_keep` is for results. They leave some of the pool free, so that transfers stay quick without them."""
+    def take(self, allocator: Allocator, nbytes: int, *, to_keep: bool = False, can_wait: bool = False) -> Block:
+        """A block of at least `nbytes`.
+
+        `to_keep` is for results, which leave some of the pool free so that transfers stay quick. With
+        `can_wait`, a block that must be waited for is preferred to pinning another.
+        """
         size = size_class(nbytes)
         reserve = min(_STAGING_RESERVE, self.limit // 4) if to_keep else 0
         with self._lock:
             self._collect(ask_fences=False)
             if (allocator, size) not in self._idle:
                 self._collect(ask_fences=True)
+            if can_wait and (allocator, size) not in self._idle and (block := self._take_busy(allocator, size)):
+                return block
             if self.held_bytes - self._idle_bytes + size > self.limit - reserve:
                 return pageable(nbytes)
             if (allocator, size) in self._idle:
@@ -119,6 +125,15 @@ class Pool:
             self._collect(ask_fences=True)
             evicted = self._evict(0)
         del evicted
+
+    def _take_busy(self, allocator: Allocator, size: int) -> Block | None:
+        for index, (slab, fence) in enumerate(self._busy):
+            if (slab.allocator, slab.memory.size) == (allocator, size):
+                del self._busy[index]
+                block = Block(slab, self._returns)
+                block.fence = fence
+                return block
+        return None
 
     def _grow(self, allocator: Allocator, size: int) -> Block | None:
         memory = None

@@ -9,7 +9,7 @@ import unittest.mock
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _cuda, _driver
+from jaxbridge import _compat, _core, _cuda, _driver, _memory
 
 _SPIN = """
 extern "C" __global__ void spin(volatile int* open, unsigned long long nanoseconds) {
@@ -74,7 +74,9 @@ def without_events():
 
 
 def without_fences():
-    """The pool takes every copy for finished."""
+    """The pool takes every copy for finished, and has no other block to lend."""
+    _cuda.gpu(0).drop_caches()
+    _memory.pool().free_idle()
     return unittest.mock.patch.object(_cuda.Event, "done", lambda self: True)
 
 

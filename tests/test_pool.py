@@ -135,6 +135,16 @@ def test_an_upload_longer_than_the_ring(limit):
     assert pool.allocations <= 17
 
 
+def test_back_to_back_uploads_share_one_ring():
+    pool, link = _pool.Pool(256 * MIB), Link()
+    source, devices = np.empty(17 * MIB, np.int32), np.zeros((2, 17 * MIB), np.int32)
+    for step, device in enumerate(devices):
+        source.fill(step + 1)
+        _pipeline.upload(link, taker(pool), [whole(device, source)])
+    link.wait()
+    assert (devices.min(1).tolist(), devices.max(1).tolist(), pool.held_bytes) == ([1, 2], [1, 2], 64 * MIB)
+
+
 def test_many_small_leaves_travel_together_and_a_pinned_one_alone():
     leaves = [np.full(100, index, np.int32) for index in range(50)]
     leaves[20] = pinned = np.arange(1 << 15, dtype=np.int32)
@@ -160,7 +170,7 @@ def test_a_download(kind):
 @pytest.mark.parametrize("direction", ["upload", "download"])
 def test_a_failed_transfer_leaves_nothing_running(direction):
     pool, link = _pool.Pool(64 * MIB), Link()
-    device, host, copy = np.zeros(2 * MIB, np.int32), np.ones(2 * MIB, np.int32), link.copy
+    device, host, copy = np.zeros(6 * MIB, np.int32), np.ones(6 * MIB, np.int32), link.copy
     link.copy = lambda *args: copy(*args) if len(link.copies) < 3 else 1 / 0
     with pytest.raises(ZeroDivisionError):
         piece = whole(device, host)

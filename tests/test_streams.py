@@ -97,11 +97,11 @@ def input_behind_the_cuda_interface_overwritten(cp, stream, stall):
 
 
 def upload_from_a_reused_buffer(cp, stream, stall):
-    x = np.ones(SMALL, np.float32)
+    x = np.ones(100_000, np.float32)
     with stall(xla_stream()):
         y = double_to_jax(x)
         x.fill(7)
-        others = [double_to_jax(x) for _ in range(2)]
+        others = [double_to_jax(x) for _ in range(3)]
     del others
     return y
 
@@ -231,7 +231,7 @@ def test_race(cp, stream, race):
         with stream:
             result = race(cp, stream, stall)
             cp.cuda.runtime.deviceSynchronize()
-            return set(result.tolist() if result.size <= SMALL else cp.unique(result).tolist()) == {2}
+            return set(np.unique(result.get() if isinstance(result, cp.ndarray) else result).tolist()) == {2}
 
     # Compiling, loading kernels and growing a pool can all wait for the GPU, which would hide the race.
     for _ in range(2):
