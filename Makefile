@@ -8,7 +8,7 @@ BENCH_ARGS ?=
 # 13 or 12 where an NVIDIA driver is installed, else empty. `make CUDA=` stays on the CPU.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p' | awk '$$1 >= 12 {print ($$1 > 12 ? 13 : 12)}')
 comma := ,
-EXTRAS = test,lint$(if $(CUDA),$(comma)cuda$(CUDA))
+EXTRAS = test,lint$(if $(CUDA),$(comma)test-gpu$(comma)cuda$(CUDA))
 
 ifdef OFFLINE
 # Build against the packages that $(PYTHON) already has, and install nothing into it.

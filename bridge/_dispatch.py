@@ -142,20 +142,21 @@ class DispatchRoute(_core.Dispatch):
             _core.make_wait(stream, witness)
         elif witness is not None:
             witness.block_until_ready()
-        else:
+        elif self._program.may_have_effects:
             jax.effects_barrier()
 
     def watch(self, outputs: Sequence[Any]) -> None:
-        if _jax_arrays(outputs):
-            _pending.watch(self._name, outputs)
-        else:
+        if not _jax_arrays(outputs):
             self.await_execution(None, outputs)
+        elif all(_results.stays_in_jax(output, self.result_target) for output in outputs):
+            _pending.watch(self._name, outputs)
 
     def rebuild(self, buffer: _core.Buffer) -> Any:
         return _making.rebuild(self._name, buffer, self.result_target.backend)
 
     def retries(self, error: Exception, is_first: bool) -> bool:
-        may_retry = is_first and _failures.is_out_of_memory(error) and self._program.can_repeat()
+        # The program may have run, so it must be one that changes nothing.
+        may_retry = is_first and not any(self._program.donated) and not self._program.may_have_effects
         return _failures.should_retry(self._name, error, may_retry)
 
     @staticmethod

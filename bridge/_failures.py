@@ -37,14 +37,14 @@ def attempt(subject: str, action: Callable[[], T], only_memory: bool = False) ->
         try:
             return action()
         except Exception as error:
-            if (only_memory and not is_out_of_memory(error)) or not should_retry(subject, error, is_first):
+            if (only_memory and not _is_out_of_memory(error)) or not should_retry(subject, error, is_first):
                 raise
         is_first = False
 
 
 def should_retry(subject: str, error: Exception, may_retry: bool) -> bool:
     """Raises a better error where there is one. False means that `error` should go on as it is."""
-    if is_out_of_memory(error):
+    if _is_out_of_memory(error):
         _free_caches()
         if may_retry:
             return True
@@ -59,7 +59,7 @@ def should_retry(subject: str, error: Exception, may_retry: bool) -> bool:
     return False
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, RuntimeError | ValueError) and str(error).startswith("RESOURCE_EXHAUSTED"):
         return True
     return isinstance(error, MemoryError)

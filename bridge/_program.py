@@ -38,10 +38,10 @@ class Program:
         """Empty if the program reads no input."""
         return {d for f in self.in_formats if f.sharding is not None for d in f.sharding.device_set}
 
-    def can_repeat(self) -> bool:
-        """Whether a run that may have begun leaves nothing changed. Slow."""
+    @functools.cached_property
+    def may_have_effects(self) -> bool:
         text = self.compiled.as_text()
-        return not any(self.donated) and text is not None and "side_effect=true" not in text
+        return text is None or "side_effect=true" in text
 
 
 class Programs:

@@ -5,12 +5,13 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 from jaxbridge._backend import Backend, check_hooks
-from jaxbridge._errors import BridgeImportError, BridgeTypeError, BridgeValueError, quoted
+from jaxbridge._errors import BridgeError, BridgeImportError, BridgeTypeError, BridgeValueError, quoted
 
 _GROUP = "jaxbridge.backends"
 
@@ -90,7 +91,12 @@ def backends() -> dict[str, Backend | None]:
     """Every registered or installed backend by name; None for one that has not been loaded. Loads nothing."""
     _discover()
     with _lock:
-        return {name: _if_loaded(name) for name in _layers}
+        listed: dict[str, Backend | None] = dict.fromkeys(_layers)
+        for name in listed:
+            # Hooks that spoil one backend are reported to whoever uses it, and must not harm the others.
+            with suppress(BridgeError):
+                listed[name] = _if_loaded(name)
+        return listed
 
 
 def loaded_backends() -> list[Backend]:
@@ -110,6 +116,9 @@ def by_name(name: str) -> Backend:
         loaded = _load(name, base)
         with _lock:
             base.loaded = base.loaded or loaded
+            # Its types may come from another package too, and have passed for arrays without a backend.
+            for cls in [cls for cls in resolved_types if set(cls.__mro__) & set(loaded.array_types)]:
+                del resolved_types[cls]
 
 
 def by_type(cls: type) -> Backend | None:

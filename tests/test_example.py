@@ -17,6 +17,14 @@ def test_the_sampler_finds_the_posterior(library):
     assert "posterior check: passed" in done.stdout
 
 
+def test_the_backend_tutorial():
+    tutorial = (ROOT / "docs" / "writing-a-backend.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
+    promised = re.findall(r"print\(.*\)  # (.*)", tutorial)
+    assert len(promised) >= 4
+    assert run_python("\n".join(blocks)).splitlines() == promised
+
+
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 def test_the_readme_example(library):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]

@@ -139,6 +139,22 @@ def test_a_bad_replacement_changes_nothing(name, options, message):
     assert jb.backends() == before
 
 
+def test_hooks_that_spoil_a_backend_harm_no_other(register):
+    register("libraries", load=lambda: dataclasses.replace(PLUGIN_BACKEND, name="libraries"))
+    register("libraries", replace=True, from_dlpack=None)
+    with pytest.raises(jb.BridgeError, match="'libraries' cannot make arrays"):
+        jb.wrap(jnp.negative)(Boxed(X))
+    assert jb.wrap(jnp.negative)(X).tolist() == [-1, -2, -3]
+
+
+def test_loading_reaches_types_of_another_package(register):
+    register("plugin", load=lambda: PLUGIN_BACKEND)
+    f = jb.wrap(jnp.negative)
+    assert type(f(Boxed(X))) is np.ndarray
+    jb.asarray(X, to="plugin")
+    assert type(f(Boxed(X))) is Boxed
+
+
 @pytest.mark.gpu
 def test_cupys_allocator_and_pinned_buffers_are_replaced(cp, register):
     asked = []
