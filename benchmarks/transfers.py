@@ -37,6 +37,8 @@ def race(machine: Machine, contenders: dict[str, Contender], rounds: int) -> dic
     for number in range(rounds):
         for name in list(contenders)[:: 1 if number % 2 else -1]:
             (call, is_right), before = contenders[name], jaxbridge.stats()["pinned_allocations"]
+            # Untimed, so that no contender pays for freeing the last one's arrays.
+            call()
             microseconds, result = time_turn(machine, call, counts[name])
             pinnings += jaxbridge.stats()["pinned_allocations"] - before
             if not is_right(result):

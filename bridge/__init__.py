@@ -6,12 +6,13 @@ from importlib import import_module as _import_module
 # imported below, takes over its name.
 _import_module(f"{__name__}.backends")
 
-from jaxbridge._asarray import asarray, from_pointer  # noqa: E402
+from jaxbridge._asarray import asarray  # noqa: E402
 from jaxbridge._backend import Backend  # noqa: E402
 from jaxbridge._copyto import copyto  # noqa: E402
 from jaxbridge._empty import empty  # noqa: E402
 from jaxbridge._errors import BridgeError  # noqa: E402
 from jaxbridge._failures import synchronize  # noqa: E402
+from jaxbridge._from_pointer import from_pointer  # noqa: E402
 from jaxbridge._registry import backends, register_backend  # noqa: E402
 from jaxbridge._stats import stats  # noqa: E402
 from jaxbridge._wrap import wrap  # noqa: E402

@@ -1,6 +1,5 @@
-"""asarray and from_pointer: one array, or one stretch of memory, as an array of a library."""
+"""asarray: one array to another library or device."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from jaxbridge import (
@@ -14,7 +13,6 @@ from jaxbridge import (
     _jax_ops,
     _making,
     _pending,
-    _protocols,
     _registry,
     _runtime,
     _staged,
@@ -23,9 +21,8 @@ from jaxbridge import (
 from jaxbridge._backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
 from jaxbridge._call import read_array
 from jaxbridge._copying import Place
-from jaxbridge._core import Buffer
 from jaxbridge._devices import Device, DeviceOption
-from jaxbridge._errors import BridgeBufferError, BridgeTypeError, BridgeValueError, naming, quoted
+from jaxbridge._errors import BridgeTypeError, BridgeValueError
 from jaxbridge._options import Options
 from jaxbridge._placement import nearest_location
 
@@ -50,69 +47,6 @@ def asarray(x: Any, *, to: str, device: DeviceOption = None, copy: bool | None =
     return _failures.attempt(_SUBJECT, lambda: _convert(x, target, device, copy))
 
 
-def from_pointer(
-    ptr: int,
-    shape: Sequence[int],
-    dtype: Any,
-    *,
-    device: DeviceOption,
-    owner: object,
-    to: str,
-    strides: Sequence[int] | None = None,
-    stream: Any = None,
-) -> Any:
-    """An array of the library `to` on memory that something else owns. Nothing is copied.
-
-    Args:
-        device: Where the memory is: "cpu", "cuda", "cuda:1" or a `jax.Device`.
-        owner: Kept alive until the array and all its views are gone.
-        strides: In bytes. By default, C order.
-        stream: The CUDA stream on which the owner uses the memory, as a handle or an object with
-            `__cuda_stream__`. Without it, the host waits for the GPU now and when the array is dropped.
-    """
-    Options(to=to, device=device)
-    target = _registry.by_name(to)
-    _runtime.start()
-    with naming("from_pointer"):
-        if device is None:
-            raise BridgeTypeError("device=None does not say where the memory is. Pass 'cpu' or 'cuda'.")
-        wanted = _devices.resolve(device, None)
-        location = _devices.location_of(wanted)
-        if location is None:
-            raise BridgeValueError(f"memory on {wanted} has no address that others can use. Pass 'cpu' or 'cuda'.")
-        buffer = _core.from_description(
-            (ptr, _dtypes.as_shape(shape), strides, _dtypes.as_dtype(dtype), location), owner
-        )
-        if location != HOST and buffer.nbytes:
-            buffer = _protocols.located(buffer)
-            wanted = _devices.resolve(device, buffer.device)
-            if _devices.location_of(wanted) != buffer.device:
-                raise BridgeValueError(f"the memory is on cuda:{buffer.device}, not on {wanted}. Correct device=.")
-        _check_stream(stream, buffer)
-        source = Place(buffer, _protocols.on_stream(int, stream))
-        if is_jax(target):
-            reason = _transfer.obstacle(buffer) if buffer.nbytes else None
-            array = None if reason else _to_jax(None, source, wanted, copy=False)
-        else:
-            target = as_target(target)
-            _check_target(target, buffer.device, buffer.dtype)
-            array, reason = _share(source, target)
-        if reason:
-            raise BridgeBufferError(f"{to} cannot view this memory because {reason}. Use another library for it.")
-        return array
-
-
-def _check_stream(stream: Any, buffer: Buffer) -> None:
-    if stream is not None and buffer.device == HOST:
-        raise BridgeValueError("host memory has no stream. Wait for the work on it, and leave stream= out.")
-    try:
-        _core.Stream(stream)
-    except Exception as error:
-        raise BridgeTypeError(
-            f"stream={stream!r} is no stream ({quoted(error)}). Pass a handle or an object with __cuda_stream__."
-        ) from error
-
-
 def _convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -> Any:
     source = read_array(x)
     if source is None:
@@ -121,12 +55,12 @@ def _convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -
         here = source.buffer.device
     wanted = _devices.resolve(device, None if here == HOST else here)
     if is_jax(target):
-        return _within_jax(x, wanted, copy) if source is None else _to_jax(x, source, wanted, copy)
+        return _within_jax(x, wanted, copy) if source is None else into_jax(x, source, wanted, copy)
     is_own = source is not None and source.backend is target
     # With no device named, a copy of a staged array is staged too.
     target = as_target(target, is_own and wanted is None and source is not None and source.buffer.is_staged)
     location = nearest_location(target, here) if wanted is None else _devices.location_of(wanted)
-    location = _check_target(target, location, x.dtype if source is None else _dtypes.native(source.buffer.dtype))
+    location = check_target(target, location, x.dtype if source is None else _dtypes.native(source.buffer.dtype))
     if source is None:
         return _from_jax(x, target, location, copy)
     stays = location == here and (not source.buffer.is_staged or wanted is None or target.needs_staging is True)
@@ -135,7 +69,7 @@ def _convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -
     return _between(x, source, target, location, copy)
 
 
-def _check_target(target: Backend, location: int | None, dtype: Any) -> int:
+def check_target(target: Backend, location: int | None, dtype: Any) -> int:
     if location is None or not reaches(target, location):
         where = "that device" if location is None else _devices.location_name(location)
         raise BridgeValueError(f"{target.name} arrays cannot live on {where}. Choose another device or library.")
@@ -153,7 +87,7 @@ def _within_jax(x: Any, device: Device | None, copy: bool | None) -> Any:
     return _jax_ops.move(x, device, may_alias=not copy)
 
 
-def _to_jax(x: Any, source: Place, device: Device | None, copy: bool | None) -> Any:
+def into_jax(x: Any, source: Place, device: Device | None, copy: bool | None) -> Any:
     buffer, backend = source
     device = device or _devices.device_at(buffer.device)
     location = _devices.location_of(device)
@@ -187,7 +121,7 @@ def _between(x: Any, source: Place, target: Backend, location: int, copy: bool |
     here = source.buffer.device
     reason: str | None = f"it is not on {_devices.location_name(location)}"
     if here == location and not copy:
-        array, reason = _share(source, target)
+        array, reason = share(source, target)
         if reason is None:
             return array
     if copy is False:
@@ -204,7 +138,7 @@ def _between(x: Any, source: Place, target: Backend, location: int, copy: bool |
     return _making.duplicate(_SUBJECT, source, target, location)
 
 
-def _share(source: Place, target: Backend) -> tuple[Any, str | None]:
+def share(source: Place, target: Backend) -> tuple[Any, str | None]:
     """An array of `target` on the same memory, or why there cannot be one."""
     buffer, backend = source
     if buffer.is_staged:

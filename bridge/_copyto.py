@@ -115,8 +115,9 @@ def _jax_parts(array: Any, start: int, count: int) -> Iterator[tuple[int, Place]
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:
+    # Addresses are unique across the host and all GPUs, and managed memory can be seen from both.
     (a_low, a_high), (b_low, b_high) = a.span(), b.span()
-    return a.device == b.device and a_low < b_high and b_low < a_high
+    return a_low < b_high and b_low < a_high
 
 
 def _temporary(like: Buffer) -> Buffer:

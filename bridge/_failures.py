@@ -20,8 +20,8 @@ def synchronize() -> None:
     On each GPU that jaxbridge has used, this waits for the whole device.
     """
     _runtime.start()
-    _pending.raise_failures(wait=True)
     attempt("synchronize", _drain_gpus)
+    _pending.raise_failures(wait=True)
 
 
 def _drain_gpus() -> None:

@@ -116,6 +116,14 @@ def test_overlapping_ranges(gpu_lib):
         library.check(x, np.r_[values[-1], np.stack([values[::-2], values[1::2]], 1).reshape(-1)[:-1]])
 
 
+def test_overlapping_views_of_managed_memory(gpu_lib):
+    host = jb.empty(20_000, np.int32, memory="managed")
+    host[:] = values = np.arange(host.size, dtype=np.int32)
+    on_gpu = jb.from_pointer(host.ctypes.data, host.shape, host.dtype, device="cuda", owner=host, to=gpu_lib.name)
+    jb.copyto(on_gpu[::-1], host)
+    gpu_lib.check(on_gpu, values[::-1])
+
+
 def test_byte_order_may_differ():
     dst = np.zeros(4, ">f4")
     jb.copyto(dst, X)

@@ -172,8 +172,8 @@ def sweep(register, backend, hook, library, work, caplog):
         except jb.BridgeError as error:
             message = str(error)
         has_fired, fault.left = fault.left <= 0, -1
-        # These two are asked again where the first answer was needed only to be quick.
-        if has_fired and (message or hook not in ("current_stream", "needs_staging", "describe", "refuse")):
+        # If the stream cannot be had when a result is dropped, the host waits instead.
+        if has_fired and (message or hook != "current_stream"):
             assert f"{backend.name} backend's {hook} hook failed (OSError: injected)" in message
         work(f, x, values)
         del f, x

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from libraries import NumPy, floats
+from libraries import NumPy, floats, run_python
 
 import jaxbridge as jb
 from jaxbridge._cuda import Link
@@ -158,6 +158,22 @@ def test_between_two_gpus(simulation):
     out = simulation.array(X * 0, device=1)
     jb.copyto(out[::2], simulation.array(X), offset=1)
     assert simulation.read(out).tolist() == [2, 0, 3, 0]
+
+
+@pytest.mark.gpu
+def test_numpy_needs_no_cuda_bindings():
+    code = """
+        import sys
+        sys.modules["cuda.bindings"] = None
+        import numpy as np, jaxbridge as jb
+
+        x, out = np.ones(1 << 20, "f4"), np.zeros(2, "f4")
+        y = jb.wrap(lambda x: x + 1, to="jax")(x)
+        jb.copyto(out, y)
+        jb.synchronize()
+        print(y.device.platform, out, jb.wrap(lambda x: x + 1)(x).min(), jb.stats()["pinned_bytes"])
+    """
+    assert run_python(code, gpu=True) == "gpu [2. 2.] 2.0 0"
 
 
 @pytest.mark.gpu
