@@ -24,7 +24,7 @@ def adopt(array: Any) -> Place:
     if not _kinds.speaks_protocol(array):
         raise _kinds.not_an_array(type(array))
     buffer, stream = _read(array)
-    namespace = _ask(array, "__array_namespace__", call=True)
+    namespace = _ask(array, "__array_namespace__")
     key = type(array), id(namespace), stream
     guest = _guests.get(key)
     if guest is None:
@@ -56,17 +56,18 @@ def _make_in(namespace: Any, buffer: Buffer) -> Any:
     return namespace.asarray(_memory.as_ndarray(buffer))
 
 
-def _ask(array: Any, name: str, call: bool = False) -> Any:
+def _ask(array: Any, name: str) -> Any:
+    """An attribute's value or a method's result; None if there is neither."""
     try:
         value = getattr(array, name, None)
-        return value() if call and value is not None else value
+        return value() if callable(value) else value
     except Exception as error:
         raise BridgeBufferError(f"its {name} failed ({quoted(error)}). Convert it first.") from error
 
 
 def _read(array: Any) -> tuple[Buffer, int | None]:
     # No protocol carries this flag of PyTorch's, and its exports drop it.
-    if _ask(array, "is_neg", call=callable(getattr(array, "is_neg", None))) is True:
+    if _ask(array, "is_neg") is True:
         raise BridgeBufferError("its memory holds the negation of its values. Pass x.resolve_neg().")
     interface = _ask(array, "__cuda_array_interface__")
     # DLPack has more dtypes, but only the interface names a stream that can be ordered both ways.

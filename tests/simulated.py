@@ -8,6 +8,7 @@ import collections
 import ctypes
 import dataclasses
 import functools
+import gc
 import itertools
 import struct
 import types
@@ -200,6 +201,11 @@ def _wrap_pointer(pointer, shape, strides, dtype, device, owner):
 class Simulation:
     def __init__(self, monkeypatch):
         _runtime.start()
+        # A real driver's objects must not reach this one, nor the reverse.
+        gc.collect()
+        self.is_closed = False
+        for module, name in [(_cuda, "Event"), (_memory, "DriverMemory")]:
+            monkeypatch.setattr(module, name, self._confined(getattr(module, name)))
         self.driver = driver = Driver()
         self.devices = dict(enumerate(jax.devices("cpu")[2:]))
         ordinals = {device: ordinal for ordinal, device in self.devices.items()}
@@ -249,6 +255,9 @@ class Simulation:
         )
         self._unregister = jb.register_backend(self.backend)
 
+    def _confined(self, cls):
+        return type(cls.__name__, (cls,), {"__del__": lambda instance: self.is_closed or cls.__del__(instance)})
+
     def _allocate(self, shape, dtype, device):
         nbytes = int(np.prod(shape)) * dtype.itemsize
         pointer = self.driver.allocate("library", max(nbytes, 1), device)
@@ -276,8 +285,9 @@ class Simulation:
         _memory.pool().free_idle()
         self._unregister()
         _core.start(self._real)
+        self.is_closed = True
         # Whatever still holds this driver's functions or memory must find them valid.
-        _retired.append((self, _memory.pool()))
+        _retired.append(self.driver)
 
 
 _retired = []

@@ -114,6 +114,7 @@ def released():
         (lambda: memoryview(np.array(["a"])), "dtype <U1"),
         (released, "cannot read its buffer"),
         (lambda: type("Lazy", (Boxed,), {"is_neg": lambda self: True})(X), "resolve_neg"),
+        (lambda: type("Hostile", (), {"__getattr__": lambda self, name: {}[name]})(), r"failed \(KeyError"),
         (lambda: np.ndarray, "type is not an array"),
     ],
 )

@@ -15,8 +15,6 @@ cpdef Buffer describe(array, backend):
         return (<FieldReader>hook).read(array)
     if hook is not None:
         description = call_hook(backend, "describe", array)
-        if type(description) is Buffer:
-            return description
         return describe_staged(array, backend) if description is NotImplemented else from_description(description, array)
     if PyObject_TypeCheck(array, <PyTypeObject*>ndarray):
         return describe_ndarray(array)
