@@ -53,13 +53,14 @@ def watch(subject: str, outputs: Sequence[Any]) -> None:
 
 
 def _block_on(shards: list[Any]) -> None:
-    try:
-        while shards:
-            shards.pop().block_until_ready()
-    except RuntimeError as error:
-        # The computation that was given the result fails in its place.
-        if "deleted" not in str(error):
-            raise
+    while shards:
+        shard = shards.pop()
+        try:
+            shard.block_until_ready()
+        except RuntimeError:
+            # If it has been donated, the computation that took it fails in its place.
+            if not shard.is_deleted():
+                raise
 
 
 def raise_failures(wait: bool = False) -> None:

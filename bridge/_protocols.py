@@ -112,7 +112,7 @@ def located(buffer: Buffer) -> Buffer:
     if buffer.nbytes == 0:
         return buffer.at(buffer.pointer, _devices.preferred_gpu(), buffer.owner)
     low, high = buffer.span()
-    first = _driver.allocation_at(low) if low < high else None
+    first = _driver.allocation_at(low)
     if first is None or (high > first.end and _driver.allocation_at(high - 1) is None):
         raise BridgeBufferError(
             f"the addresses from {low:#x} to {high:#x} are not CUDA memory. Check its pointer, shape and strides."

@@ -97,7 +97,8 @@ def test_a_dropped_jax_result_does_not_hide_a_failure(on):
     assert run_python(code, gpu=on == "gpu").splitlines() == ["True True"] * 3
 
 
-def test_an_execution_that_is_still_running_is_watched(monkeypatch):
+@pytest.mark.parametrize("cause", ["it broke", "it broke: a file was deleted"])
+def test_an_execution_that_is_still_running_is_watched(monkeypatch, cause):
     gate, output = threading.Event(), jnp.ones(2)
 
     class Running:
@@ -106,12 +107,15 @@ def test_an_execution_that_is_still_running_is_watched(monkeypatch):
         def is_ready(self):
             return False
 
+        def is_deleted(self):
+            return False
+
         def addressable_data(self, index):
             return self
 
         def block_until_ready(self):
             gate.wait()
-            raise jax.errors.JaxRuntimeError("INTERNAL: it broke")
+            raise jax.errors.JaxRuntimeError(f"INTERNAL: {cause}")
 
     with monkeypatch.context() as patch:
         patch.setattr(jb._jax_ops, "witness", lambda outputs: Running())
