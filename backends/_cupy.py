@@ -51,8 +51,8 @@ def _supports_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "numpy" or dtype.type is ml_dtypes.bfloat16
 
 
-_public_hooks = _attributes, _wrap_pointer
-_describe, _wrap = fast_path("CuPy fields", lambda: find_hooks(*_public_hooks)) or _public_hooks
+_public_hooks = _attributes, _wrap_pointer, _allocate
+_describe, _wrap, _empty = fast_path("CuPy fields", lambda: find_hooks(*_public_hooks)) or _public_hooks
 
 BACKEND = Backend(
     name="cupy",
@@ -61,7 +61,7 @@ BACKEND = Backend(
     describe=_describe,
     wrap_pointer=_wrap,
     current_stream=cupy.cuda.get_current_stream,
-    allocate=_allocate,
+    allocate=_empty,
     make_contiguous=_make_contiguous,
     pool_bytes=_pool_bytes,
     supports_dtype=_supports_dtype,

@@ -13,10 +13,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from jaxbridge._core import FieldCloner, FieldReader
+from jaxbridge._core import FieldAllocator, FieldCloner, FieldReader
 
 Describe = Callable[[Any], Any]
-WrapPointer = Callable[..., Any]
+Maker = Callable[..., Any]
 
 _WORD = struct.calcsize("P")
 # The samples are descriptions only: no memory or device is touched.
@@ -32,8 +32,8 @@ _SAMPLES = [
 ]
 
 
-def find_hooks(describe: Describe, wrap_pointer: WrapPointer) -> tuple[Describe, WrapPointer]:
-    """Quicker equivalents of two hooks."""
+def find_hooks(describe: Describe, wrap_pointer: Maker, empty: Maker) -> tuple[Describe, Maker, Maker]:
+    """Quicker equivalents of three hooks."""
     _expect(sys.platform == "linux", "the C++ runtime is unknown")
     samples = [
         wrap_pointer(_POINTER, shape, strides, np.dtype(code), _DEVICE, b"") for shape, strides, code in _SAMPLES
@@ -70,7 +70,7 @@ def find_hooks(describe: Describe, wrap_pointer: WrapPointer) -> tuple[Describe,
         expected = (pointer, shape, None if array.flags.c_contiguous else strides, dtype, device)
         _expect(reader(array) == expected, "the fields disagree with the attributes")
         _expect(_state(cloner.clone(array, pointer, 0, device, None)) == _state(array), "a copy differs")
-    return reader, cloner
+    return reader, cloner, FieldAllocator(empty, cloner, cupy.cuda.alloc)
 
 
 def _expect(condition: bool, otherwise: str) -> None:

@@ -40,9 +40,13 @@ def growth(name: str, before: dict[str, float], machine: Machine, views: int) ->
 
 
 def run(machine: Machine, calls: int) -> list[dict[str, Any]]:
+    return [row for replay in [True] * machine.is_gpu + [False] for row in run_route(machine, calls, replay)]
+
+
+def run_route(machine: Machine, calls: int, replay: bool) -> list[dict[str, Any]]:
     gc.collect()
     others = jaxbridge.stats()["cached_views"]
-    step = jaxbridge.wrap(lambda x: x + 1)
+    step, route = jaxbridge.wrap(lambda x: x + 1, replay=replay), "replay" if replay else "dispatch"
 
     def iterate(count: int) -> None:
         x = machine.array(np.zeros(1024, np.float32))
@@ -54,7 +58,7 @@ def run(machine: Machine, calls: int) -> list[dict[str, Any]]:
     iterate(2000)
     before = usage(machine)
     iterate(calls)
-    rows = [growth(f"{calls:,} calls", before, machine, jaxbridge.stats()["cached_views"] - others)]
+    rows = [growth(f"{route}, {calls:,} calls", before, machine, jaxbridge.stats()["cached_views"] - others)]
 
     values = np.arange(ADDRESSES, dtype=np.float32).repeat(1024).reshape(ADDRESSES, 1024)
     table = machine.array(values) if machine.is_gpu else aligned_copy(values, values.dtype)
@@ -65,7 +69,7 @@ def run(machine: Machine, calls: int) -> list[dict[str, Any]]:
             raise AssertionError(f"row {index} is wrong")
     return [
         *rows,
-        growth(f"{ADDRESSES:,} addresses", before, machine, jaxbridge.stats()["cached_views"] - others),
+        growth(f"{route}, {ADDRESSES:,} addresses", before, machine, jaxbridge.stats()["cached_views"] - others),
     ]
 
 

@@ -10,16 +10,17 @@ from typing import Any
 import jax
 import machine as machines
 import memory
+import replays
 import speed
 import transfers
 
-PARTS = ["speed", "memory", "staging"]
+PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on", nargs="+", choices=["gpu", "cpu"], help="default: the CPU, and a GPU if there is one")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="staging needs a GPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="speed and memory need no GPU")
     parser.add_argument("--rounds", type=int, default=41, help="turns that each contender takes")
     parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("benchmark.json"))
@@ -39,6 +40,15 @@ def main() -> int:
         result = report[name] = {"machine": machine.describe(), **{part: [] for part in PARTS}}
         print(f"\n{name.upper()}: {'; '.join(f'{key} {value}' for key, value in result['machine'].items())}\n")
         with jax.default_device(None if machine.device == jax.devices()[0] else machine.device):
+            if "replay" in options.parts and machine.is_gpu:
+                result["replay"] = replays.run_calls(machine, options.rounds)
+                print(*replays.calls_table(result["replay"]), "", sep="\n", flush=True)
+            if "programs" in options.parts and machine.is_gpu:
+                result["programs"] = replays.run_programs(machine, options.rounds)
+                print(*replays.programs_table(result["programs"]), "", sep="\n", flush=True)
+            if "few-calls" in options.parts and machine.is_gpu:
+                result["few-calls"] = replays.run_few_calls()
+                print(*replays.few_calls_table(result["few-calls"]), "", sep="\n", flush=True)
             if "speed" in options.parts:
                 result["speed"] = speed.run(machine, options.rounds)
                 print(*speed.table(machine, result["speed"]), sep="\n", flush=True)

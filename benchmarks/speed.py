@@ -1,4 +1,4 @@
-"""Time per call: the contenders take turns within one run, and every turn's last result is checked."""
+"""Time per call on the dispatch route: the contenders take turns within one run, and every turn's last result is checked."""
 
 import gc
 import statistics
@@ -41,7 +41,7 @@ SIGNATURES = [
 
 
 def contenders(machine: Machine, signature: Signature, values: list[np.ndarray]) -> dict[str, Callable[[], Any]]:
-    xp, jitted, wrapped = machine.xp, jax.jit(signature.fn), jaxbridge.wrap(jax.jit(signature.fn))
+    xp, jitted, wrapped = machine.xp, jax.jit(signature.fn), jaxbridge.wrap(jax.jit(signature.fn), replay=False)
     foreign = [
         aligned_copy(v, v.dtype) if signature.is_large and not machine.is_gpu else machine.array(v) for v in values
     ]

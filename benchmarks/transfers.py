@@ -64,6 +64,8 @@ def judge(name: str, nbytes: int, row: dict[str, Any], baseline: str, least: flo
 def whole_call(machine: Machine, nbytes: int, rounds: int, with_plain: bool = True) -> dict[str, Any]:
     x, jitted, wrapped = sample(nbytes), jax.jit(double), jaxbridge.wrap(double)
     expected = double(x)
+    # If it is to be replayed, it is recorded now and not in a timed turn.
+    wrapped.explain(x)
     calls = {PLAIN: lambda: np.asarray(jitted(x))} if with_plain else {}
     calls[BRIDGE] = lambda: wrapped(x)
     return race(machine, {name: (call, lambda y: np.array_equal(y, expected)) for name, call in calls.items()}, rounds)

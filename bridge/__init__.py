@@ -13,6 +13,7 @@ from jaxbridge._empty import empty  # noqa: E402
 from jaxbridge._errors import BridgeError  # noqa: E402
 from jaxbridge._failures import synchronize  # noqa: E402
 from jaxbridge._from_pointer import from_pointer  # noqa: E402
+from jaxbridge._plan import Plan  # noqa: E402
 from jaxbridge._registry import backends, register_backend  # noqa: E402
 from jaxbridge._stats import stats  # noqa: E402
 from jaxbridge._wrap import wrap  # noqa: E402
@@ -20,6 +21,7 @@ from jaxbridge._wrap import wrap  # noqa: E402
 __all__ = [
     "Backend",
     "BridgeError",
+    "Plan",
     "asarray",
     "backends",
     "copyto",

@@ -35,6 +35,7 @@ class Argument:
     # Of JAX arrays:
     sharding: Any = None
     committed: bool = False
+    is_weak: bool = False
 
     @property
     def library(self) -> Backend:
@@ -93,7 +94,7 @@ class Call:
     named_trees: list[tuple[str, Any]]
 
 
-def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], *, takes_specs: bool = False) -> Call:
     """Raises for the first argument that cannot be used."""
     positions, names = source.statics(len(args), tuple(kwargs))
     keywords = tuple(sorted(kwargs))
@@ -114,7 +115,7 @@ def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
                 continue
             contents, own_leaves = _outline(value)
         parts.append(_Dynamic(contents, source.compiled is None and contents.needs_parcel()))
-        arguments += _arguments(source.name, name, value)
+        arguments += _arguments(source.name, name, value, takes_specs)
         leaves += own_leaves
         named_trees.append((name, value))
     return Call(Form(tuple(parts), keywords), arguments, leaves, named_trees)
@@ -138,12 +139,13 @@ def _outline(value: Any) -> tuple[Outline, list[Any]]:
         raise BridgeValueError(f"JAX cannot flatten it ({error}). Pass a valid pytree.") from error
 
 
-def _arguments(function: str, name: str, tree: Any) -> Iterator[Argument]:
+def _arguments(function: str, name: str, tree: Any, takes_specs: bool) -> Iterator[Argument]:
     for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
         path = name + jax.tree_util.keystr(keys)
         subject = f"{function}: argument {path}"
         with naming(subject):
-            argument = read_leaf(leaf, path, subject)
+            is_spec = takes_specs and isinstance(leaf, jax.ShapeDtypeStruct)
+            argument = _read_spec(leaf, path, subject) if is_spec else read_leaf(leaf, path, subject)
         if argument.role is not Role.FUNCTION:
             yield argument
         elif isinstance(leaf, functools.partial):
@@ -180,6 +182,7 @@ def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
             leaf.dtype,
             sharding=leaf.sharding,
             committed=leaf.committed,
+            is_weak=jax.typeof(leaf).weak_type,
         )
     if role not in (Role.FOREIGN, Role.GUEST):
         return Argument(path, subject, role)
@@ -194,6 +197,21 @@ def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
         location=buffer.device,
         is_numpy_scalar=is_numpy_scalar(leaf),
         is_staged=buffer.is_staged,
+    )
+
+
+def _read_spec(spec: Any, path: str, subject: str) -> Argument:
+    sharding = spec.sharding
+    return Argument(
+        path,
+        subject,
+        Role.JAX,
+        None,
+        spec.shape,
+        spec.dtype,
+        sharding=sharding,
+        committed=bool(sharding),
+        is_weak=spec.weak_type,
     )
 
 

@@ -25,7 +25,7 @@ def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
     _runtime.start()
     _pending.raise_failures()
     with naming("copyto: argument dst"):
-        destination = _writable(dst)
+        destination = writable(dst)
     with naming("copyto: argument src"):
         source = read_array(src)
         shape, dtype = (src.shape, src.dtype) if source is None else (source.buffer.shape, source.buffer.dtype)
@@ -34,17 +34,17 @@ def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
             raise BridgeTypeError(f"its dtype is {dtype}, and dst's is {wanted}. Cast it first.")
     start = _checked_offset(offset, destination.buffer.size, math.prod(shape))
     if destination.buffer.size:
-        _failures.attempt("copyto", lambda: _fill(destination, src, source, start))
+        _failures.attempt("copyto", lambda: fill(destination, src, source, start))
 
 
-def _writable(dst: Any) -> Place:
+def writable(dst: Any) -> Place:
     place = read_array(dst)
     if place is None:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
     buffer = place.buffer
     if buffer.readonly or _dtypes.is_numpy_scalar(dst):
         raise BridgeValueError("it is read-only. Pass a writable array.")
-    if buffer.strides and any(step == 0 and n > 1 for step, n in zip(buffer.strides, buffer.shape, strict=True)):
+    if buffer.is_broadcast():
         raise BridgeValueError("it is broadcast, so its elements share memory. Pass an array of its own.")
     return place
 
@@ -62,7 +62,8 @@ def _checked_offset(offset: int, count: int, available: int) -> int:
     return start
 
 
-def _fill(destination: Place, src: Any, source: Place | None, start: int) -> None:
+def fill(destination: Place, src: Any, source: Place | None, start: int) -> None:
+    """`source` is what `read_array` gives for `src`."""
     buffer = destination.buffer
     if source is not None and source.buffer.is_staged:
         is_direct = (
@@ -79,7 +80,7 @@ def _fill(destination: Place, src: Any, source: Place | None, start: int) -> Non
         parts = list(_jax_parts(src, start, buffer.size)) if source is None else [(0, source)]
     if buffer.is_staged and len(parts) == 1:
         _staged.send("copyto", destination, parts[0][1], start - parts[0][0])
-    elif buffer.is_staged or any(_overlap(buffer, part.buffer) for _, part in parts):
+    elif buffer.is_staged or any(_core.meet(buffer, part.buffer) for _, part in parts):
         bounce = Place(_temporary(buffer), STAGING)
         _copy_parts(bounce, parts, start)
         if buffer.is_staged:
@@ -112,12 +113,6 @@ def _jax_parts(array: Any, start: int, count: int) -> Iterator[tuple[int, Place]
                 yield first, _copying.lent(shard, STAGING, location)
             else:
                 yield first, Place(_core.describe_ndarray(np.asarray(shard)), STAGING)
-
-
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    # Addresses are unique across the host and all GPUs, and managed memory can be seen from both.
-    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
-    return a_low < b_high and b_low < a_high
 
 
 def _temporary(like: Buffer) -> Buffer:

@@ -7,16 +7,18 @@ State here is guarded by the GIL: no update spans a call that can release it.
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.pythread cimport (
-    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock, PyThread_type_lock,
+    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
+    PyThread_type_lock,
 )
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
+from libc.stdlib cimport calloc, free, malloc, qsort
+from libc.string cimport memcmp, memcpy
 
 import collections
 import enum
@@ -28,7 +30,7 @@ from jax.tree_util import tree_flatten
 
 from jaxbridge import _backend, _dtypes, _kinds, _registry
 from jaxbridge._errors import (
-    BridgeBufferError, BridgeDriverError, BridgeError, BridgeRuntimeError, BridgeTypeError, quoted,
+    BridgeBufferError, BridgeCaptureError, BridgeDriverError, BridgeError, BridgeTypeError, quoted,
 )
 from jaxbridge.staging import _host
 
@@ -43,4 +45,9 @@ include "core/views.pxi"
 include "core/ferry.pxi"
 include "core/dispatch.pxi"
 include "core/signature.pxi"
+include "core/marker.pxi"
+include "core/recording.pxi"
+include "core/overlap.pxi"
+include "core/ports.pxi"
+include "core/replay.pxi"
 include "core/function.pxi"

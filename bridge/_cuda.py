@@ -1,5 +1,6 @@
 """Each GPU's streams: whose is current, how they are ordered, and the one that staging uses."""
 
+import collections
 import functools
 import threading
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ def gpu(ordinal: int) -> _core.Gpu:
             addresses = _driver.addresses(_core.DRIVER_FUNCTIONS)
             context = _driver.call("cuDevicePrimaryCtxRetain", _driver.call("cuDeviceGet", ordinal))
             find_stream = functools.partial(_compat.xla_stream, device)
-            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, find_stream, _new_stream)
+            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, find_stream, new_stream)
         return _gpus[device]
 
 
@@ -32,7 +33,7 @@ def gpus_in_use() -> list[_core.Gpu]:
     return list(_gpus.values())
 
 
-def _new_stream() -> int:
+def new_stream() -> int:
     return int(_driver.call("cuStreamCreate", _NON_BLOCKING))
 
 
@@ -50,6 +51,11 @@ def current_stream(backend: Backend, ordinal: int) -> Iterator[tuple[_core.Gpu, 
     """A library's stream on one GPU, with that GPU current. Raises if the stream is capturing."""
     with entered(gpu(ordinal)) as device:
         yield device, device.current_stream(backend)
+
+
+def is_capturing(backend: Backend, ordinal: int) -> bool:
+    with entered(gpu(ordinal)) as device:
+        return device.is_capturing(device.stream_of(backend))
 
 
 def _staging_stream(ordinal: int) -> int:
@@ -126,13 +132,25 @@ class Loan:
     """
 
     def __init__(self, buffer: _core.Buffer, lender: _core.Stream, borrower: _core.Stream | None) -> None:
-        self._buffer, self._gpu, self._lender, self._borrower = buffer, gpu(buffer.device), lender, borrower
+        self._terms = buffer, gpu(buffer.device), lender, borrower
 
     def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
-        if is_stopped():
-            return
-        with entered(self._gpu) as device:
-            if self._borrower is None:
-                device.waits_for_xla(self._lender)
-            else:
-                device.order(self._borrower.handle(), self._lender.handle())
+        if not is_stopped():
+            _overdue.append(self._terms)
+            for _ in range(len(_overdue)):
+                with suppress(IndexError):
+                    _give_back(*_overdue.popleft())
+
+
+# Loans whose streams were capturing when they ended. A wait for other work would have spoiled the capture.
+_overdue: collections.deque[tuple[_core.Buffer, _core.Gpu, _core.Stream, _core.Stream | None]] = collections.deque()
+
+
+def _give_back(buffer: _core.Buffer, device: _core.Gpu, lender: _core.Stream, borrower: _core.Stream | None) -> None:
+    with entered(device):
+        if device.is_capturing(lender) or (borrower is not None and device.is_capturing(borrower)):
+            _overdue.append((buffer, device, lender, borrower))
+        elif borrower is None:
+            device.waits_for_xla(lender)
+        else:
+            device.order(borrower.handle(), lender.handle())

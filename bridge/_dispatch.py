@@ -26,19 +26,21 @@ from jaxbridge._call import Argument, read_leaf
 from jaxbridge._core import Action, Exit
 from jaxbridge._devices import Device
 from jaxbridge._donation import Donation
-from jaxbridge._errors import BridgeOverflowError, BridgeValueError, naming
+from jaxbridge._errors import BridgeCaptureError, BridgeOverflowError, BridgeValueError, naming
 from jaxbridge._ferry import Ferry
 from jaxbridge._intake import Crossing, Intake, fetcher
 from jaxbridge._kinds import Role
 from jaxbridge._options import Options
-from jaxbridge._placement import Placement, choose_target
+from jaxbridge._placement import Placement, Target, choose_target
 from jaxbridge._program import Program
 
 _RELAID = Crossing("copied", "the program reads it in another layout")
 
 
 class DispatchRoute(_core.Dispatch):
-    reason = "XLA runs the compiled program, in order with the caller's stream"
+    """`reason` says why the call is not replayed. `target`, if given, overrules the arguments and `to=`."""
+
+    reason = ""
 
     def __init__(
         self,
@@ -48,19 +50,21 @@ class DispatchRoute(_core.Dispatch):
         placement: Placement,
         options: Options,
         views: _core.ViewCache,
+        target: Target | None = None,
     ) -> None:
         self.devices = _settle_devices(name, program, placement, options)
         device = next(iter(self.devices)) if len(self.devices) == 1 else None
-        self._name, self.arguments, self.precision, self._program = name, arguments, program.precision, program
-        self._location = location = None if device is None else _devices.location_of(device)
+        self.name, self.arguments, self.precision, self.program = name, arguments, program.precision, program
+        self.location = location = None if device is None else _devices.location_of(device)
         # With no array of another GPU library, JAX's own transfers can do without cuda-bindings.
         needs_driver = any(argument.location not in (None, HOST) for argument in arguments)
         has_gpu = location is not None and location != HOST and (needs_driver or _driver.is_available())
-        self.result_target = target = choose_target(arguments, options, min(self.devices, key=lambda d: d.id))
+        target = target or choose_target(arguments, options, min(self.devices, key=lambda d: d.id))
+        self.result_target = target
         _results.check_types(name, program.out_types, target)
 
         unread = jax.sharding.make_single_device_sharding(device or placement.device)
-        self._intakes = intakes = [
+        self.intakes = intakes = [
             Intake(
                 argument,
                 form.sharding or argument.sharding or unread,
@@ -69,6 +73,7 @@ class DispatchRoute(_core.Dispatch):
                 options.copy,
                 donated,
                 has_gpu,
+                lambda: program.alignment,
             )
             for argument, form, donated in zip(arguments, program.in_formats, program.donated, strict=True)
         ]
@@ -100,34 +105,37 @@ class DispatchRoute(_core.Dispatch):
         )
 
     def _make_ferry(self, gpu: _core.Gpu, has_streams: bool) -> Ferry | None:
-        ferried = {index: intake for index, intake in enumerate(self._intakes) if intake.is_ferried}
+        ferried = {index: intake for index, intake in enumerate(self.intakes) if intake.is_ferried}
         # Even with nothing to carry it brings a stream, and a failed launch shows only when one waits for it.
         if has_streams and not ferried and not self._downloads:
             return None
+        return self.ferry_for(gpu, ferried)
+
+    def ferry_for(self, gpu: _core.Gpu, ferried: dict[int, Intake]) -> Ferry:
         models = [(index, intake.model_on(gpu.ordinal)) for index, intake in ferried.items()]
         return Ferry(gpu, models, [self.result_target.backend, *(i.argument.library for i in ferried.values())])
 
     def _sizes_kept_by_jax(self) -> set[int] | None:
         if is_jax(self.result_target.backend):
             return None
-        keys = [t for t in self._program.out_types if not _dtypes.is_numeric(t.dtype)]
+        keys = [t for t in self.program.out_types if not _dtypes.is_numeric(t.dtype)]
         return {math.prod(t.shape) * t.dtype.itemsize for t in keys}
 
     def crossings(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Crossing]:
         donated = {} if self._donation is None else self._donation.crossings(leaves, buffers)
         relaid = {
-            i: _RELAID for i, wanted in enumerate(self._program.in_formats) if _has_other_layout(leaves[i], wanted)
+            i: _RELAID for i, wanted in enumerate(self.program.in_formats) if _has_other_layout(leaves[i], wanted)
         }
         special = donated | relaid
-        return [special.get(i) or intake.crossing(buffers[i]) for i, intake in enumerate(self._intakes)]
+        return [special.get(i) or intake.crossing(buffers[i]) for i, intake in enumerate(self.intakes)]
 
     def plan_outlets(self, outputs: Sequence[Any]) -> tuple[int, list[Any]]:
         """The index of a result that a stream can wait for, or -1; and how each result leaves.
 
         That is None to keep it, an Exit, or a function that converts it.
         """
-        exportable = [isinstance(x, jax.Array) and _jax_ops.lies_at(x, self._location) for x in outputs]
-        convert = functools.partial(_results.hand_over, self._name, self.result_target)
+        exportable = [isinstance(x, jax.Array) and _jax_ops.lies_at(x, self.location) for x in outputs]
+        convert = functools.partial(_results.hand_over, self.name, self.result_target)
         direct = Exit.LEND if self._lends else Exit.DOWNLOAD if self._downloads else convert
         outlets = [
             None if _results.stays_in_jax(output, self.result_target) else direct if in_place else convert
@@ -138,54 +146,61 @@ class DispatchRoute(_core.Dispatch):
     def await_execution(self, stream: _core.Stream | None, outputs: Sequence[Any]) -> None:
         """Make `stream`, or else the host, wait for an execution none of whose results DLPack can export."""
         witness = _jax_ops.witness(outputs)
-        if witness is not None and _jax_ops.lies_at(witness, self._location):
+        if witness is not None and _jax_ops.lies_at(witness, self.location):
             _core.make_wait(stream, witness)
         elif witness is not None:
             witness.block_until_ready()
-        elif self._program.may_have_effects:
+        elif self.program.may_have_effects:
             jax.effects_barrier()
 
     def watch(self, outputs: Sequence[Any]) -> None:
         if not _jax_arrays(outputs):
             self.await_execution(None, outputs)
         elif all(_results.stays_in_jax(output, self.result_target) for output in outputs):
-            _pending.watch(self._name, outputs)
+            _pending.watch(self.name, outputs)
 
     def rebuild(self, buffer: _core.Buffer) -> Any:
-        return _making.rebuild(self._name, buffer, self.result_target.backend)
+        return _making.rebuild(self.name, buffer, self.result_target.backend)
 
     def retries(self, error: Exception, is_first: bool) -> bool:
+        if isinstance(error, BridgeCaptureError):
+            raise BridgeCaptureError(f"{self.name} is not replayed, because {self.reason}. {error}") from None
         # The program may have run, so it must be one that changes nothing.
-        may_retry = is_first and not any(self._program.donated) and not self._program.may_have_effects
-        return _failures.should_retry(self._name, error, may_retry)
+        may_retry = is_first and not any(self.program.donated) and not self.program.may_have_effects
+        return _failures.should_retry(self.name, error, may_retry)
 
     @staticmethod
     def finished(outputs: Sequence[Any]) -> bool:
         witness = _jax_ops.witness(outputs)
         return witness is None or bool(witness.is_ready())
 
-    def mend(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> list[Any]:
-        """JAX has refused `inputs`. Return ones that it will take, or raise, naming the argument if possible."""
+    def blame(self, error: Exception, leaves: Sequence[Any]) -> None:
+        """Raise a better error, if an argument is the cause of this one."""
+        pairs = list(zip(self.arguments, leaves, strict=False))
         if isinstance(error, OverflowError):
-            for argument, leaf in zip(self.arguments, leaves, strict=True):
+            for argument, leaf in pairs:
                 if argument.role is Role.SCALAR and isinstance(leaf, int) and not -(2**31) <= leaf < 2**31:
                     raise BridgeOverflowError(
                         f"{argument.subject}: {leaf} does not fit the call's integers. "
                         "Pass it as numpy.int64, or wrap with x64=True."
                     ) from error
         if "deleted" in str(error):
-            for argument, leaf in zip(self.arguments, leaves, strict=True):
+            for argument, leaf in pairs:
                 with naming(argument.subject):
                     read_leaf(leaf, argument.path, argument.subject)
+
+    def mend(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> list[Any]:
+        """JAX has refused `inputs`. Return ones that it will take, or raise, naming the argument if possible."""
+        self.blame(error, leaves)
         if isinstance(error, jax.errors.JaxRuntimeError) or any(x.is_deleted() for x in _jax_arrays(inputs)):
             # The program has run, or its inputs are gone.
             raise error
         # Layouts are too slow to read on every call, and JAX checks them before it runs anything.
         mended = list(inputs)
-        for index, (value, wanted) in enumerate(zip(inputs, self._program.in_formats, strict=True)):
+        for index, (value, wanted) in enumerate(zip(inputs, self.program.in_formats, strict=True)):
             if _has_other_layout(value, wanted):
                 with naming(self.arguments[index].subject):
-                    if not self._intakes[index].may_copy:
+                    if not self.intakes[index].may_copy:
                         raise _transfer.copy_refused(_RELAID.reason)
                 mended[index] = _jax_ops.move(value, wanted)
                 _core.counters.copied_bytes += value.nbytes

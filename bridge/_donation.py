@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from jaxbridge import _core, _devices
+from jaxbridge import _core, _devices, _memory
 from jaxbridge._backend import HOST, Backend
 from jaxbridge._core import Action, Buffer
 from jaxbridge._devices import Device
@@ -14,6 +14,10 @@ from jaxbridge._kinds import Role
 # The first array donated at each address. In `state = f(state)` every result refers to that one rather
 # than to its predecessor, which would make a chain as long as the loop.
 _first_donors: weakref.WeakValueDictionary[tuple[int, int], Buffer] = weakref.WeakValueDictionary()
+
+
+def first_donor(buffer: Buffer) -> Buffer:
+    return _first_donors.setdefault((buffer.device, buffer.pointer), buffer)
 
 
 class Donation:
@@ -66,7 +70,7 @@ class Donation:
                 held.append(buffer)
             # JAX deletes what is donated, so a cached view will not do.
             inputs[index] = _core.borrow(buffer, self._device)
-            donors[buffer.pointer] = _first_donors.setdefault((buffer.device, buffer.pointer), buffer)
+            donors[buffer.pointer] = first_donor(buffer)
         return donors
 
     def _feeds_jax(self, buffer: Buffer) -> bool:
@@ -79,16 +83,9 @@ class Donation:
         return argument.location != HOST and argument.backend is not self._target
 
     def _overlapping(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> set[int]:
-        spans = [(*b.span(), index) for index, b in enumerate(buffers) if b is not None and b.nbytes]
+        memories = list(buffers)
         for index in self._jax_neighbours:
             if not leaves[index].is_deleted():
-                start = leaves[index].unsafe_buffer_pointer()
-                spans.append((start, start + self._intakes[index].argument.nbytes, index))
-        overlapping: set[int] = set()
-        reach, reached_by = 0, -1
-        for start, end, index in sorted(spans):
-            if start < reach:
-                overlapping |= {index, reached_by}
-            if end > reach:
-                reach, reached_by = end, index
-        return overlapping
+                start, nbytes = leaves[index].unsafe_buffer_pointer(), self._intakes[index].argument.nbytes
+                memories[index] = _memory.dense(start, (nbytes,), _memory.BYTE, HOST, None)
+        return _core.overlapping(memories) or set()

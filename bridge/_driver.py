@@ -1,7 +1,9 @@
 """The CUDA driver, from NVIDIA's cuda-bindings. Nothing here runs until a GPU is needed."""
 
+import ctypes
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from jaxbridge._errors import (
@@ -15,8 +17,10 @@ from jaxbridge._errors import (
 
 # Fixes the signatures of the functions that cuGetProcAddress returns.
 _API_VERSION = 12000
+# The first that lists a kernel's parameters.
+GRAPH_API_VERSION = 12040
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
-_HOST_MEMORY = 1
+_HOST_MEMORY, _RELAXED = 1, 2
 
 
 class Allocation(NamedTuple):
@@ -48,6 +52,11 @@ def is_available() -> bool:
     return True
 
 
+def has_graphs() -> bool:
+    """Whether recorded graphs can be read."""
+    return is_available() and bool(call("cuDriverGetVersion") >= GRAPH_API_VERSION)
+
+
 def call(name: str, *args: Any) -> Any:
     """One driver function's result, or a tuple of several."""
     return _checked(name, *getattr(_bindings(), name)(*args))
@@ -61,11 +70,33 @@ def _checked(name: str, status: int, *values: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def addresses(names: Iterable[str]) -> dict[str, int]:
-    found = {name: int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)[0]) for name in names}
+def addresses(names: Iterable[str], version: int = _API_VERSION) -> dict[str, int]:
+    found = {name: int(call("cuGetProcAddress", name.encode(), version, 0)[0]) for name in names}
     if not all(found.values()):
-        raise BridgeRuntimeError("The NVIDIA driver is older than CUDA 12. Update it.")
+        raise BridgeRuntimeError(
+            f"The NVIDIA driver is older than CUDA {version // 1000}.{version % 1000 // 10}. Update it."
+        )
     return found
+
+
+@functools.cache
+def raw_function(name: str) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int)(addresses([name], GRAPH_API_VERSION)[name])
+
+
+def call_raw(name: str, *args: Any) -> None:
+    """A driver function with its C arguments. Integers are passed as 64-bit words."""
+    _checked(name, raw_function(name)(*(ctypes.c_uint64(arg) if isinstance(arg, int) else arg for arg in args)))
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Let this thread allocate and wait while some stream is capturing, which a strict capture forbids."""
+    previous = call("cuThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(_RELAXED))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", previous)
 
 
 def has_passed(event: Any) -> bool:

@@ -16,7 +16,7 @@ from jaxbridge._core import Action
 from jaxbridge._intake import Crossing, Intake, fetcher
 from jaxbridge._kinds import Role
 from jaxbridge._options import Options
-from jaxbridge._placement import Placement, choose_target
+from jaxbridge._placement import Placement, Target, choose_target
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
 
@@ -47,10 +47,11 @@ class EagerRoute(_core.Route):
         precision: Precision,
         options: Options,
         reason: str,
+        target: Target | None = None,
     ) -> None:
         self.arguments, self.precision, self.devices = arguments, precision, {placement.device}
-        self.reason = f"{reason}, so arrays are copied to JAX and back"
-        self.result_target = choose_target(arguments, options, placement.device)
+        self.reason = f"{reason}; arrays are copied to JAX and back"
+        self.result_target = target or choose_target(arguments, options, placement.device)
         self._source, self._form, self._device = source, form, placement.device
         here = jax.sharding.make_single_device_sharding(placement.device)
         self._intakes = [

@@ -36,6 +36,10 @@ class BridgeRuntimeError(BridgeError, RuntimeError):
     """A state of the process or the driver that rules the call out."""
 
 
+class BridgeCaptureError(BridgeRuntimeError):
+    """Work that cannot join the CUDA graph that a stream is capturing. Nothing has been enqueued."""
+
+
 class BridgeDriverError(BridgeRuntimeError):
     """A CUDA call that failed, perhaps because of a kernel launched before it."""
 

@@ -14,6 +14,8 @@ from jaxbridge._eager import EagerRoute
 from jaxbridge._intake import Crossing
 from jaxbridge._kinds import Role
 from jaxbridge._placement import Target
+from jaxbridge._replay.checking import CheckedRoute
+from jaxbridge._replay.route import ReplayRoute
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,21 @@ class Report:
         )
 
 
-def report(function: str, route: DispatchRoute | EagerRoute, leaves: Sequence[Any], buffers: Sequence[Any]) -> Report:
-    crossings, target = route.crossings(leaves, buffers), route.result_target
+def report(function: str, first: Any, leaves: Sequence[Any], buffers: Sequence[Any]) -> Report:
+    """`first` is the call's route. One that could be replayed is recorded now, so that the answer is certain."""
+    first = first.replay if isinstance(first, CheckedRoute) else first
+    replay = first if isinstance(first, ReplayRoute) and first.decide() else None
+    route: DispatchRoute | EagerRoute = first.dispatch if isinstance(first, ReplayRoute) else first
+    crossings, target = (replay or route).crossings(leaves, buffers), route.result_target
     wraps = is_jax(target.backend) or _making.can_wrap(target.backend, target.location)
     results = _result_crossing(route, wraps)
+    if replay is not None and target.location != HOST:
+        results = Crossing("shared", f"the kernels write into arrays from {target.backend.name}'s allocator")
     missing = [hook for pair in zip(route.arguments, crossings, strict=True) for hook in _missing_for_input(*pair)]
     return Report(
         function=function,
-        route="dispatch",
-        reason=route.reason,
+        route="dispatch" if replay is None else "replay",
+        reason=f"XLA runs it, because {route.reason}" if replay is None else replay.reason,
         device=_devices.names(route.devices),
         precision=route.precision.value,
         result_library=route.result_target.backend.name,
@@ -129,6 +137,8 @@ def _missing_for_results(target: Target, wraps: bool) -> Iterator[MissingHook]:
         yield _missing(backend, "wrap_pointer", "results would be made more quickly than by DLPack")
     if target.location != HOST:
         yield from _missing_stream(backend)
+        if wraps and backend.allocate is None:
+            yield _missing(backend, "allocate", "calls could be replayed")
 
 
 def _missing_stream(backend: Backend) -> Iterator[MissingHook]:

@@ -32,6 +32,7 @@ class Intake:
 
     `destination` is the sharding that the program reads it in. `device` is set if the program runs on one
     device and may be shown views there. `has_ferry` says that the route can carry host arrays to that device.
+    `alignment` gives what the program asks of GPU memory, which is slow to find out.
     """
 
     def __init__(
@@ -43,12 +44,13 @@ class Intake:
         copy: bool | None,
         donated: bool,
         has_ferry: bool = False,
+        alignment: Callable[[], int] = lambda: 1,
     ) -> None:
-        self.argument, self.donated = argument, donated
+        self.argument, self.donated, self._alignment = argument, donated, alignment
         self._destination, self._precision = destination, precision
         self._device = device if device is not None and _devices.sole_device(destination) == device else None
         self._dtype: Any = None if argument.dtype is None else precision.dtype_for(argument.dtype)
-        self._always_copy = copy is True
+        self.always_copies = copy is True
         self.may_copy = copy is not False or argument.is_numpy_scalar
         self.is_ferried = (
             has_ferry
@@ -79,7 +81,7 @@ class Intake:
             return Action.PASS, Crossing("shared", "it is JAX's own")
         if argument.role is Role.JAX:
             crossing = narrowed if self._is_in_place(argument.sharding) else self._staging()
-            if crossing is None and self.donated and self._always_copy:
+            if crossing is None and self.donated and self.always_copies:
                 crossing = Crossing("copied", "copy=True")
             return (Action.CONVERT, crossing) if crossing else (Action.PASS, Crossing("shared", "it is JAX's own"))
         if argument.nbytes == 0:
@@ -94,7 +96,7 @@ class Intake:
             return Action.CONVERT, Crossing("copied", f"XLA packs {argument.dtype} more tightly")
         if narrowed and argument.location != HOST:
             return Action.CONVERT, narrowed
-        forced = narrowed or (Crossing("copied", "copy=True") if self._always_copy else None)
+        forced = narrowed or (Crossing("copied", "copy=True") if self.always_copies else None)
         return (Action.DONATE if self.donated else Action.VIEW), forced
 
     def _is_in_place(self, sharding: Any) -> bool:
@@ -112,6 +114,8 @@ class Intake:
         assert buffer is not None
         if (obstacle := _transfer.obstacle(buffer)) is not None:
             return Crossing("copied", obstacle)
+        if buffer.device != HOST and buffer.pointer % _core.FULL_ALIGNMENT and buffer.pointer % self._alignment():
+            return Crossing("copied", f"its address is not a multiple of {self._alignment()}, as cuDNN needs")
         return Crossing("shared", "it is donated, so XLA may overwrite it" if self.donated else "XLA reads it in place")
 
     def slot(self, views: _core.ViewCache) -> _core.Slot:

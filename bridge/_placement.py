@@ -52,7 +52,7 @@ def _claim(argument: Argument) -> Device | None:
     if argument.location is not None and argument.location != HOST:
         with naming(argument.subject):
             return _devices.cuda_device(argument.location)
-    if argument.role is Role.JAX and len(argument.sharding.device_set) == 1:
+    if argument.sharding is not None and len(argument.sharding.device_set) == 1:
         (device,) = argument.sharding.device_set
         if argument.committed or device.platform != "cpu":
             return device
@@ -73,8 +73,11 @@ def choose_target(arguments: Sequence[Argument], options: Options, device: Devic
     if not foreign:
         return Target(_registry.by_name("jax"), HOST)
     model = min(foreign, key=lambda a: (a.location != here, _library_like(a) is None))
+    return target_like(model, model.location if here is None or HOST in (here, model.location) else here)
+
+
+def target_like(model: Argument, location: int | None) -> Target:
     backend = _library_like(model) or _registry.by_name("numpy" if model.location == HOST else "jax")
-    location = model.location if here is None or HOST in (here, model.location) else here
     return Target(backend, nearest_location(backend, location))
 
 

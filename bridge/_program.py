@@ -1,21 +1,42 @@
 """Compiling one signature. Libraries, layouts and addresses play no part, so they share a program."""
 
+import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _devices, _trees
+from jaxbridge import _compat, _core, _devices, _driver, _trees
+from jaxbridge._backend import HOST
 from jaxbridge._call import Argument, Call, Form
+from jaxbridge._core import FULL_ALIGNMENT
 from jaxbridge._devices import Device
 from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError
 from jaxbridge._kinds import Role
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
+
+_is_beside_capture = contextvars.ContextVar("is_beside_capture", default=False)
+
+
+@contextmanager
+def beside_capture() -> Iterator[None]:
+    """Compile without spoiling a capture. XLA tries kernels out as it compiles, and only this thread is let off."""
+    token = _is_beside_capture.set(True)
+    try:
+        with _driver.relaxed():
+            yield
+    finally:
+        _is_beside_capture.reset(token)
+
+
+def compile_options() -> dict[str, Any]:
+    return {"xla_gpu_force_compilation_parallelism": 1} if _is_beside_capture.get() else {}
 
 
 class HiddenInputsError(Exception):
@@ -32,11 +53,23 @@ class Program:
     out_types: list[Any]
     lifeline: Callable[[], object] | None
     """A weak reference to JAX's cached trace, which jax.clear_caches() and fn.clear_cache() drop."""
+    blueprint: _compat.Blueprint | None = None
+    """Kept for a program on a GPU, so that it can be recorded."""
 
     @property
     def devices(self) -> set[Device]:
         """Empty if the program reads no input."""
         return {d for f in self.in_formats if f.sharding is not None for d in f.sharding.device_set}
+
+    @property
+    def scratch_bytes(self) -> int:
+        analysis = self.compiled.memory_analysis()
+        return 0 if analysis is None else int(analysis.temp_size_in_bytes)
+
+    @functools.cached_property
+    def alignment(self) -> int:
+        """What its GPU parameters need. cuDNN refuses the least that XLA allows."""
+        return FULL_ALIGNMENT if "__cudnn$" in (self.compiled.as_text() or "") else _core.GPU_ALIGNMENT_BYTES
 
     @functools.cached_property
     def may_have_effects(self) -> bool:
@@ -75,8 +108,8 @@ def _spec(argument: Argument, leaf: Any, device: Device, forced: bool, precision
     own = argument.sharding
     if not forced and own is not None and (isinstance(own, jax.NamedSharding) or len(own.device_set) > 1):
         sharding = own
-    weak = argument.role is Role.JAX and jax.typeof(leaf).weak_type
-    return jax.ShapeDtypeStruct(argument.shape, precision.dtype_for(argument.dtype), sharding=sharding, weak_type=weak)
+    dtype = precision.dtype_for(argument.dtype)
+    return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=sharding, weak_type=argument.is_weak)
 
 
 def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
@@ -93,8 +126,9 @@ def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, p
         # Parts of JAX, argmax for one, cannot handle int64 unless x64 is fully on.
         return _compile(source, call, specs, device, Precision.WIDE)
     with precision.scope(), _on(device), _trees.sealed():
-        compiled = _scope_callbacks(source, lowered, precision).compile()
-    return _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))
+        compiled = _scope_callbacks(source, lowered, precision).compile(compile_options() or None)
+    program = _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))
+    return program if _devices.location_of(device) == HOST else replace(program, blueprint=_compat.blueprint(lowered))
 
 
 def _on(device: Device) -> Any:

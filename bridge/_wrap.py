@@ -2,36 +2,30 @@
 
 import functools
 import inspect
-import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
 from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 
-from jaxbridge import _core, _cuda, _devices, _failures, _pending, _precision, _protocols, _runtime
-from jaxbridge._backend import HOST
-from jaxbridge._call import Call, examine
-from jaxbridge._dispatch import DispatchRoute
-from jaxbridge._eager import EagerRoute, eager_reason
-from jaxbridge._errors import BridgeRuntimeError, BridgeValueError, naming
+from jaxbridge import _core, _devices
+from jaxbridge._call import examine
+from jaxbridge._caller import Caller
+from jaxbridge._errors import BridgeRuntimeError
 from jaxbridge._explain import Report, report
 from jaxbridge._options import Options
-from jaxbridge._placement import place
-from jaxbridge._program import HiddenInputsError, Program, Programs
-from jaxbridge._source import Source, Statics, is_jitted
+from jaxbridge._plan import Plan
+from jaxbridge._routing import Router
+from jaxbridge._source import Source, is_jitted
 from jaxbridge._transformed import call_transformed
 
 
-class Wrapped(_core.Function):
+class Wrapped(Caller, _core.Function):
     """A JAX function that takes and returns the caller's own arrays. Made by `wrap`."""
 
     def __init__(self, source: Source, options: Options) -> None:
         functools.update_wrapper(self, source.fn, updated=())
-        self._source, self._options = source, options
-        self._programs, self._views = Programs(source), _core.ViewCache()
-        self._building = threading.RLock()
+        self._source, self._router = source, Router(source, options)
 
     def __repr__(self) -> str:
         return f"<jaxbridge.wrap of {self._source.name}>"
@@ -47,63 +41,30 @@ class Wrapped(_core.Function):
         return self
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """How this call would run. It compiles the function if need be, and computes nothing."""
+        """How this call would run. It compiles and records the function if need be, and reads no argument's data."""
         leaves: list[Any] = []
         buffers: list[Any] = []
         route = self._find_route(args, kwargs, leaves, buffers)
-        if not isinstance(route, DispatchRoute | EagerRoute):
+        if route is None:
             raise BridgeRuntimeError(
                 f"Under a JAX transformation {self._source.name} is called as it is. Call explain outside it."
             )
         return report(self._source.name, route, leaves, buffers)
 
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Compile for these arguments, and compute nothing. A `jax.ShapeDtypeStruct` may stand for any array."""
+        return Plan(self._router, args, kwargs)
+
     # The compiled core calls the rest.
 
-    def _start(self) -> None:
-        _runtime.start()
-
-    _adopt = staticmethod(_protocols.adopt)
-    _raise_failures = staticmethod(_pending.raise_failures)
-
-    def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
-        return self._source.statics(count, keywords)
-
-    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None) -> None:
         examine(self._source, args, kwargs)
 
-    def _build_route(self, args: tuple[Any, ...], kwargs: dict[str, Any], config_id: int) -> _core.Route:
-        source, options = self._source, self._options
-        call = examine(source, args, kwargs)
-        placement = place(call.arguments, options)
-        precision = _precision.choose(call.arguments, options.x64, source.expected_types)
-        reason = eager_reason(source, call.arguments)
-        if reason is None:
-            with self._building, _outside_capture(call), suppress(HiddenInputsError):
-                program = self._compile(call, placement.device, precision, config_id)
-                return DispatchRoute(source.name, call.arguments, program, placement, options, self._views)
-            reason = "the function closes over a mutable reference"
-        return EagerRoute(source, call.form, call.arguments, placement, precision, options, reason)
+    def _build_route(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, config_id: int) -> _core.Route:
+        return self._router.route_call(examine(self._source, args, kwargs), config_id)
 
-    def _compile(self, call: Call, device: _devices.Device, precision: _precision.Precision, config_id: int) -> Program:
-        # Compiling runs kernels to choose among them, so it can run out of memory too.
-        compile_ = functools.partial(
-            self._programs.get, call, device, self._options.device is not None, precision, config_id
-        )
-        return _failures.attempt(self._source.name, compile_, only_memory=True)
-
-    def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None) -> Any:
         return call_transformed(self._source, args, kwargs)
-
-
-def _outside_capture(call: Call) -> ExitStack:
-    """Refuse a capturing stream before compiling, which runs kernels; restore the current GPU after."""
-    streams = {(a.library, a.location): a for a in call.arguments if a.location not in (None, HOST)}
-    with ExitStack() as stack:
-        for (backend, location), argument in streams.items():
-            assert location is not None
-            with naming(argument.subject):
-                stack.enter_context(_cuda.current_stream(backend, location))
-        return stack.pop_all()
 
 
 # A wrapped function bound to an instance. Its docstring is the function's.
@@ -134,6 +95,17 @@ class Method:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> "BoundPlan":
+        return BoundPlan(self.__func__.plan(self.__self__, *args, **kwargs), self.__self__)
+
+
+class BoundPlan:
+    """The plan of a method, which passes the instance as the method does."""
+
+    def __init__(self, plan: Plan, instance: object) -> None:
+        self.out_specs, self.temp_storage_bytes = plan.out_specs, plan.temp_storage_bytes
+        self.compute = functools.partial(plan.compute, instance)
 
 
 class _Keywords(TypedDict, total=False):
@@ -179,11 +151,10 @@ def wrap(
         device: Where to run: "cpu", "cuda", "cuda:1" or a `jax.Device`. By default, where the arrays are.
         copy: False raises wherever an input would be copied; True never shows XLA the caller's memory.
         x64: True forces 64-bit mode; False narrows as JAX does. By default the arguments' dtypes decide.
-        replay: True insists on replaying a recording, which this release cannot do.
+        replay: True records at the first call, and raises with the reason if it cannot. False never replays.
+            By default a function on a GPU is replayed where that is sound, once it has been called enough to pay.
     """
     options = Options(to, device, copy, x64, replay)
-    if replay:
-        raise BridgeValueError("replay=True cannot be met: this release has the dispatch route alone. Leave it out.")
     given = {
         "static_argnums": static_argnums,
         "static_argnames": static_argnames,

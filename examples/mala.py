@@ -19,6 +19,7 @@ import jaxbridge
 Array = Any
 Function = Callable[..., Any]
 FEATURES, OBSERVATIONS, CHAINS, STEP_SIZE = 8, 256, 32, 1.0
+BLOCK = 20
 
 
 def log_posterior(w: Array, x: Array, signs: Array) -> Array:
@@ -54,8 +55,30 @@ def laplace(xp: ModuleType, density: Function, products: Function, data: tuple[A
     return mode, xp.linalg.cholesky(covariance)
 
 
+def times(rows: Array, matrix: Array) -> Array:
+    """A matrix product without cuBLAS, which CuPy will not call during a capture."""
+    return (rows[:, :, None] * matrix).sum(1)
+
+
+def as_one_graph(cupy: ModuleType, advance: Function, arrays: list[Array]) -> Function:
+    """Capture `advance` on blocks like `arrays`. The first two are its inputs, and it fills the others."""
+    blocks, pool = [array.copy() for array in arrays], cupy.cuda.MemoryPool()
+    # The graph goes on using its temporaries, so they come from a pool that nothing else draws on.
+    with cupy.cuda.Stream() as stream, cupy.cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        advance(*blocks)
+        graph = stream.end_capture()
+
+    def launch(*arrays: Array, keep: object = (pool, stream)) -> None:
+        blocks[0][:], blocks[1][:] = arrays[:2]
+        graph.launch()
+        arrays[2][:], arrays[3][:] = blocks[2:]
+
+    return launch
+
+
 def sample(
-    xp: ModuleType, density: Function, data: tuple[Array, Array], mode: Array, root: Array, steps: int
+    xp: ModuleType, density: Function, data: tuple[Array, Array], mode: Array, root: Array, steps: int, captured: bool
 ) -> tuple[Array, float]:
     """Draws of shape (steps, chains, features), and the acceptance rate."""
     rng = xp.random.default_rng(1)
@@ -65,20 +88,29 @@ def sample(
     half_step = 0.5 * STEP_SIZE * root
     stride = STEP_SIZE * root.T
 
-    w = xp.tile(mode, (CHAINS, 1))
-    value, grad = density(w, *data)
-    drift = grad @ half_step
-    for step, noise in enumerate(noises):
-        forward = drift + noise
-        proposal = w + forward @ stride
-        new_value, new_grad = density(proposal, *data)
-        new_drift = new_grad @ half_step
-        backward = forward + new_drift
-        log_ratio = new_value - value + 0.5 * (noise * noise - backward * backward).sum(1)
-        accepted[step] = accept = thresholds[step] < log_ratio
-        value = xp.where(accept, new_value, value)
-        drift = xp.where(accept[:, None], new_drift, drift)
-        draws[step] = w = xp.where(accept[:, None], proposal, w)
+    start = xp.tile(mode, (CHAINS, 1))
+    value, grad = density(start, *data)
+    state = start, value.copy(), times(grad, half_step)
+
+    def advance(noises: Array, thresholds: Array, draws: Array, accepted: Array) -> None:
+        w, value, drift = state
+        for step, noise in enumerate(noises):
+            forward = drift + noise
+            proposal = w + times(forward, stride)
+            new_value, new_grad = density(proposal, *data)
+            new_drift = times(new_grad, half_step)
+            backward = forward + new_drift
+            log_ratio = new_value - value + 0.5 * (noise * noise - backward * backward).sum(1)
+            accepted[step] = accept = thresholds[step] < log_ratio
+            value = xp.where(accept, new_value, value)
+            drift = xp.where(accept[:, None], new_drift, drift)
+            draws[step] = w = xp.where(accept[:, None], proposal, w)
+        state[0][:], state[1][:], state[2][:] = w, value, drift
+
+    arrays = noises, thresholds, draws, accepted
+    run_block = as_one_graph(xp, advance, [array[:BLOCK] for array in arrays]) if captured else advance
+    for first in range(0, steps, BLOCK):
+        run_block(*(array[first : first + BLOCK] for array in arrays))
     return draws, float(accepted.mean())
 
 
@@ -112,8 +144,8 @@ def main() -> int:
     parser.add_argument("--library", choices=["cupy", "numpy"], help="default: CuPy if there is a GPU")
     parser.add_argument("--steps", type=int, default=2000)
     options = parser.parse_args()
-    if options.steps < 100:
-        parser.error("--steps must be at least 100")
+    if options.steps < 100 or options.steps % BLOCK:
+        parser.error(f"--steps must be a multiple of {BLOCK}, and at least 100")
     xp, host_data = choose_library(options.library), make_data()
     data = (xp.asarray(host_data[0]), xp.asarray(host_data[1]))
 
@@ -123,17 +155,22 @@ def main() -> int:
     print(f"MALA in {xp.__name__}: {CHAINS} chains, {options.steps} steps, {FEATURES} features, {OBSERVATIONS} rows")
 
     passed = True
-    for name, function in [("jaxbridge", density), ("the recipe", by_hand(xp, values_and_grads))]:
-        sample(xp, function, data, mode, root, 20)
+    # This also records a function that can be replayed, which it would otherwise do in the first timed run.
+    route = density.explain(xp.tile(mode, (CHAINS, 1)), *data).route
+    runs = {"the recipe": by_hand(xp, values_and_grads), "jaxbridge": density}
+    if route == "replay" and xp is not np:
+        runs["as one graph"] = density
+    for name, function in runs.items():
+        sample(xp, function, data, mode, root, BLOCK, captured=False)
         start = time.perf_counter()
-        draws, acceptance = sample(xp, function, data, mode, root, options.steps)
+        draws, acceptance = sample(xp, function, data, mode, root, options.steps, captured=name == "as one graph")
         seconds = time.perf_counter() - start
         kept = jaxbridge.asarray(draws, to="numpy")[options.steps // 10 :].reshape(-1, FEATURES).astype(float)
         mean_error = np.abs((kept.mean(0) - mean) / deviation).max()
         spread_error = np.abs(kept.std(0) / deviation - 1).max()
         passed &= bool(mean_error < 0.1 and spread_error < 0.1)
         print(
-            f"  {name:<10} {seconds:6.2f} s  {seconds / options.steps * 1e6:5.0f} µs a step  "
+            f"  {name:<12} {seconds:6.2f} s  {seconds / options.steps * 1e6:5.0f} µs a step  "
             f"accepted {acceptance:.0%}  "
             f"means off by {mean_error:.3f} sd, spreads by {spread_error:.1%}"
         )

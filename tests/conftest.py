@@ -10,7 +10,8 @@ from deferred import DEFERRED_BACKEND, QUEUE
 from simulated import Simulation
 
 import jaxbridge as jb
-from jaxbridge import _cuda, _memory
+from jaxbridge import _cuda, _memory, _registry
+from jaxbridge._replay import route as replay_route
 
 # The tests start JAX before jaxbridge can, and their subprocesses need room on the card too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -37,6 +38,42 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    """Every case that has a GPU, real or simulated, runs on both routes, unless a `route` mark names one."""
+    own = metafunc.definition.get_closest_marker("route")
+    if own is None and _may_use_a_gpu(metafunc):
+        metafunc.parametrize("route", ["dispatch", "replay"], indirect=True)
+
+
+def _may_use_a_gpu(metafunc):
+    marks = [*metafunc.definition.iter_markers(), *(mark for call in metafunc._calls for mark in call.marks)]
+    return "simulation" in metafunc.fixturenames or any(mark.name == "gpu" for mark in marks)
+
+
+def pytest_collection_modifyitems(items):
+    def is_repeat(item):
+        params = (getattr(item, "callspec", None) and item.callspec.params) or {}
+        is_simulated = "simulation" in item.fixturenames or any(str(p) == "simulated" for p in params.values())
+        return params.get("route") == "replay" and not (is_simulated or item.get_closest_marker("gpu"))
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
+@pytest.fixture(autouse=True)
+def route(request, monkeypatch):
+    """ "dispatch" turns replay off, "replay" records at the first call, and "default" leaves the choice alone."""
+    mark = request.node.get_closest_marker("route")
+    name = mark.args[0] if mark else getattr(request, "param", "default")
+    if name == "dispatch":
+        monkeypatch.setenv("JAXBRIDGE_REPLAY", "0")
+    elif name == "replay":
+        monkeypatch.setattr(replay_route, "PATIENCE", 0)
+    # Functions that are wrapped once for a module must choose again.
+    _registry.generation[0] += 1
+    return name
 
 
 @pytest.fixture(autouse=True)

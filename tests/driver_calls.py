@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import itertools
 import json
 
 import cupy as cp
@@ -44,13 +45,18 @@ def fn(a, b, scale):
 
 x = cp.ones(1024, np.float32)
 small, large = np.ones(1024, np.float32), np.ones(1 << 19, np.float32)
-wrapped, jitted = jb.wrap(fn), jax.jit(fn)
+wrapped, replayed, jitted = jb.wrap(fn, replay=False), jb.wrap(fn, replay=True), jax.jit(fn)
+plan, changing = jb.wrap(fn).plan(x, x, 0.5), itertools.count(0.5)
+out, storage = (cp.empty_like(x), cp.empty((), np.float32)), cp.empty(plan.temp_storage_bytes, np.uint8)
 wrapped(x, x, 0.5)
 cupti = ctypes.CDLL(f"libcupti.so.{cp.cuda.runtime.runtimeGetVersion() // 1000}")
 subscriber = ctypes.c_void_p()
 assert cupti.cuptiSubscribe(ctypes.byref(subscriber), record, None) == 0
 report = {
     "jaxbridge": count(lambda: wrapped(x, x[::-1], 0.5)),
+    "replay": count(lambda: replayed(x, x, next(changing))),
+    "plan": count(lambda: plan.compute(x, x, 0.5, out=out, temp_storage=storage)),
+    "replayed NumPy": count(lambda: replayed(small, small, 0.5)),
     "small NumPy": count(lambda: wrapped(small, small, 0.5)),
     "large NumPy": count(lambda: wrapped(large, large, 0.5)),
     "through the host": count(lambda: [cp.asarray(np.asarray(y)) for y in jitted(x.get(), x.get(), 0.5)]),

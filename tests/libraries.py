@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -29,11 +30,11 @@ def no_gpu():
     return None
 
 
-def aligned(values, offset=0):
-    """A copy that starts `offset` bytes after a multiple of 64."""
+def aligned(values, offset=0, alignment=64):
+    """A copy that starts `offset` bytes after a multiple of `alignment`."""
     values = np.asarray(values)
-    block = np.empty(values.nbytes + 128, np.uint8)
-    copy = np.ndarray(values.shape, values.dtype, block, -block.ctypes.data % 64 + offset)
+    block = np.empty(values.nbytes + 2 * alignment, np.uint8)
+    copy = np.ndarray(values.shape, values.dtype, block, -block.ctypes.data % alignment + offset)
     copy[...] = values
     return copy
 
@@ -95,6 +96,26 @@ class CuPy(NumPy):
 
     def has(self, dtype):
         return np.dtype(dtype).isbuiltin == 1 or np.dtype(dtype).name == "bfloat16"
+
+    @contextlib.contextmanager
+    def new_stream(self):
+        self.xp.cuda.get_current_stream().synchronize()
+        with self.xp.cuda.Stream(non_blocking=True) as stream:
+            yield stream
+            stream.synchronize()
+
+    @contextlib.contextmanager
+    def capture(self, mode=None):
+        """Yields a list, which gets the graph's launcher at the end."""
+        stream, launchers = self.xp.cuda.get_current_stream(), []
+        stream.begin_capture(mode)
+        try:
+            yield launchers
+        finally:
+            launchers.append(functools.partial(stream.end_capture().launch, stream))
+
+    def write(self, array, values):
+        array[...] = self.array(values)
 
 
 class Boxed:
@@ -161,12 +182,33 @@ class Staged(NumPy):
 
 class Simulated(NumPy):
     name = "simulated"
+    _streams = itertools.count(100)
 
     def __init__(self, simulation):
         self.type, self.array, self.read = simulation.backend.array_types[0], simulation.array, simulation.read
+        self.simulation = simulation
 
     def pointer(self, array):
         return array.data.ctypes.data
+
+    @contextlib.contextmanager
+    def new_stream(self):
+        previous, self.simulation.stream = self.simulation.stream, next(self._streams)
+        try:
+            yield self.simulation.stream
+        finally:
+            self.simulation.driver.streams[self.simulation.stream].run()
+            self.simulation.stream = previous
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Yields a list, which gets the graph's launcher at the end."""
+        self.simulation.driver.begin_capture(self.simulation.stream)
+        yield (launchers := [])
+        launchers.append(self.simulation.driver.end_capture(self.simulation.stream).launch)
+
+    def write(self, array, values):
+        self.simulation.write(array, values)
 
 
 LIBRARIES = {

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from deferred import Queue, bytes_at
 from libraries import aligned
+from simulated_graphs import SIGNATURES, Graphs, install_replay
 
 import jaxbridge as jb
 from jaxbridge import _compat, _core, _cuda, _devices, _driver, _memory, _runtime
@@ -28,7 +29,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Driver:
+class Driver(Graphs):
     """What jaxbridge uses of cuda-bindings' driver module. `failing` maps a function's name to its status."""
 
     CUpointer_attribute = types.SimpleNamespace(
@@ -36,6 +37,7 @@ class Driver:
     )
 
     def __init__(self):
+        super().__init__()
         self.streams, self.events, self.memory = collections.defaultdict(Queue), {}, {}
         self.calls, self.failing, self.context, self._handles = collections.Counter(), {}, 0, itertools.count(1000)
         signatures = {
@@ -48,6 +50,7 @@ class Driver:
             "cuStreamSynchronize": [Word],
             "cuCtxSynchronize": [],
             "cuMemcpyAsync": [Word] * 4,
+            **{name: [Word] * count for name, count in SIGNATURES.items()},
         }
         self._functions = {
             name: ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(functools.partial(self._from_c, name, arguments))
@@ -71,7 +74,7 @@ class Driver:
         return call
 
     def allocate(self, kind, nbytes, ordinal=None):
-        block = aligned(np.full(nbytes, 0xDD, np.uint8))
+        block = aligned(np.full(nbytes, 0xDD, np.uint8), alignment=256)
         self.memory[block.ctypes.data] = kind, self.context - 1 if ordinal is None else ordinal, block
         return block.ctypes.data
 
@@ -102,6 +105,7 @@ class Driver:
         return 0, next(self._handles)
 
     def _cuEventRecord(self, event, stream):
+        self.spoil(stream)
         self.events[event] = self.streams[stream].add(lambda: None)
 
     def _cuEventQuery(self, event):
@@ -114,12 +118,11 @@ class Driver:
         self.events.pop(event, None)
 
     def _cuStreamWaitEvent(self, stream, event, flags):
+        self.spoil(stream)
         self.streams[stream].add(self.events[event].result)
 
-    def _cuStreamIsCapturing(self, stream, out):
-        pass
-
     def _cuStreamSynchronize(self, stream):
+        self.spoil(stream)
         self.streams[stream].run()
 
     def _cuCtxSynchronize(self):
@@ -127,7 +130,7 @@ class Driver:
             stream.run()
 
     def _cuMemcpyAsync(self, to, source, nbytes, stream):
-        self.streams[stream].add(lambda: ctypes.memmove(to, source, nbytes))
+        self.enqueue(stream, lambda: ctypes.memmove(to, source, nbytes))
         # XLA's pool is the host's allocator here, which reuses memory in no stream's order.
         if self._find(to) is None or self._find(source) is None:
             self.streams[stream].run()
@@ -160,17 +163,17 @@ class Driver:
         return 0, self._find(address) or [0] * 4
 
     def _cuModuleLoadData(self, source):
-        return 0, next(width for width in (1, 2, 4, 8) if f"st.u{8 * width} ".encode() in source)
+        return 0, next((width for width in (1, 2, 4, 8) if f"st.u{8 * width} ".encode() in source), 0)
 
     def _cuModuleGetFunction(self, width, name):
-        return 0, width
+        return 0, width or self.built_in(name)
 
     def _cuLaunchKernel(self, width, *launch):
         stream, parameters = launch[-3:-1]
         to, source, count = struct.unpack("3P", ctypes.string_at(parameters, 24))
         words = np.arange(ctypes.c_uint64.from_address(count).value)
         pairs = list(zip(_addresses(to, words), _addresses(source, words), strict=True))
-        self.streams[stream].add(lambda: [ctypes.memmove(a, b, width) for a, b in pairs])
+        self.enqueue(stream, lambda: [ctypes.memmove(a, b, width) for a, b in pairs])
         if self._find(pairs[0][0]) is None or self._find(pairs[0][1]) is None:
             self.streams[stream].run()
 
@@ -203,7 +206,7 @@ class Simulation:
         _runtime.start()
         # A real driver's objects must not reach this one, nor the reverse.
         gc.collect()
-        self.is_closed = False
+        self.is_closed, self.stream = False, OWN
         for module, name in [(_cuda, "Event"), (_memory, "DriverMemory")]:
             monkeypatch.setattr(module, name, self._confined(getattr(module, name)))
         self.driver = driver = Driver()
@@ -244,13 +247,14 @@ class Simulation:
         monkeypatch.setattr(_devices, "device_at", lambda at: self.devices.get(at) or jax.devices("cpu")[0])
         monkeypatch.setattr(_memory, "pool", functools.cache(_memory.pool.__wrapped__))
         _core.start(simulated)
+        install_replay(self, monkeypatch)
         self.backend = jb.Backend(
             name="simulated",
             array_types=(SimulatedArray,),
             platforms=("cuda",),
             describe=lambda x: (x.data.ctypes.data, x.data.shape, x.data.strides, x.data.dtype, x.device),
             wrap_pointer=_wrap_pointer,
-            current_stream=lambda device: OWN,
+            current_stream=lambda device: self.stream,
             allocate=self._allocate,
         )
         self._unregister = jb.register_backend(self.backend)
@@ -263,22 +267,23 @@ class Simulation:
         pointer = self.driver.allocate("library", max(nbytes, 1), device)
         return SimulatedArray(np.ndarray(shape, dtype, self.driver.memory[pointer][2]), device)
 
-    def array(self, values, device=0, stream=OWN):
+    def array(self, values, device=0, stream=None):
         """The values arrive when `stream` runs."""
         values = np.array(values)
         array = self._allocate(values.shape, values.dtype, device)
         self.write(array, values, stream)
         return array
 
-    def write(self, array, values, stream=OWN):
-        self.driver.streams[stream].add(lambda: np.copyto(array.data, values))
+    def write(self, array, values, stream=None):
+        self.driver.streams[stream or self.stream].add(lambda: np.copyto(array.data, values))
 
     def read(self, array):
-        self.driver.streams[OWN].run()
+        self.driver.streams[self.stream].run()
         return np.array(array.data)
 
     def close(self):
         self.driver.failing.clear()
+        self.driver.captures.clear()
         self.driver.cuCtxSynchronize()
         for gpu in _cuda.gpus_in_use():
             gpu.drop_caches()

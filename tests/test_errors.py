@@ -147,7 +147,7 @@ def test_arguments_that_a_compiled_was_not_made_for(args, message):
         (abs, {"device": 0}, TypeError, "device=0 is no device"),
         (abs, {"copy": "no"}, TypeError, "copy='no'"),
         (abs, {"x64": 1}, TypeError, "x64=1"),
-        (abs, {"replay": True}, ValueError, "replay=True cannot be met"),
+        (abs, {"replay": "yes"}, TypeError, "replay='yes'"),
         (lambda x: x, {"static_argnums": 3}, ValueError, "jax.jit rejects"),
         (jax.jit(abs), {"donate_argnums": 0}, ValueError, "Give donate_argnums to jax.jit"),
     ],

@@ -10,11 +10,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
-def test_the_sampler_finds_the_posterior(library):
+def test_the_sampler_finds_the_posterior(library, route):
     command = [sys.executable, ROOT / "examples" / "mala.py", "--library", library, "--steps", "300"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "posterior check: passed" in done.stdout
+    assert ("as one graph" in done.stdout) == (library == "cupy" and route != "dispatch")
 
 
 def test_the_backend_tutorial():

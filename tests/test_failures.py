@@ -226,6 +226,7 @@ def test_a_fault_in_each_gpu_hook(gpu_lib, register, pinned_limit, caplog, hook)
     def work(f, x, values):
         gpu_lib.check(f(x[::-1], values)[0], values[::-1] + values)
         gpu_lib.check(jb.asarray(values, to=gpu_lib.name), values)
+        gpu_lib.check(jb.asarray(jnp.asarray(values), to=gpu_lib.name), values)
 
     sweep(register, backend, hook, gpu_lib, work, caplog)
 
@@ -265,7 +266,7 @@ def test_a_later_fault_names_the_last_function(simulation):
         return x
 
     jb.wrap(earlier)(simulation.array(X))
-    simulation.driver.failing.update(cuCtxSynchronize=700, cuEventRecord=700)
+    simulation.driver.failing.update(cuCtxSynchronize=700, cuEventRecord=700, cuStreamSynchronize=700)
     for step in (jb.synchronize, lambda: jb.wrap(abs)(simulation.array(X))):
         with pytest.raises(jb.BridgeError, match=r"error 700.*last function that jaxbridge launched was earlier"):
             step()

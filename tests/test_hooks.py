@@ -150,12 +150,12 @@ def test_a_declined_pointer_falls_back_to_dlpack_then_to_a_copy(register, counte
         f(x)
 
 
-def test_a_declined_gpu_pointer_is_copied_on_the_gpu(gpu_lib, register, counted):
+def test_a_declined_gpu_pointer_is_copied_on_the_gpu(gpu_lib, register, counted, route):
     register(gpu_lib.name, replace=True, wrap_pointer=lambda *args: NotImplemented)
     f, x = jb.wrap(jnp.negative), gpu_lib.array(X)
     for _ in range(2):
         gpu_lib.check(f(x), -X)
-    assert (counted("staged_bytes"), f.explain(x).result_mode) == (0, "copied")
+    assert (counted("staged_bytes"), f.explain(x).result_mode) == (0, "shared" if route == "replay" else "copied")
 
 
 def test_a_declined_gpu_pointer_is_staged_where_nothing_else_will_do(gpu_lib, register, counted):
@@ -184,7 +184,7 @@ def test_a_gpu_backend_without_one_hook(gpu_lib, register, hook):
 
 def test_an_array_is_not_donated_to_another_librarys_results(gpu_lib, register):
     jb.asarray(X, to=gpu_lib.name)
-    register(dataclasses.replace(jb.backends()[gpu_lib.name], name="other", array_types=(Boxed,)))
+    register(dataclasses.replace(jb.backends()[gpu_lib.name], name="other", array_types=(Boxed,), allocate=None))
     f, x = jb.wrap(lambda x: -x, donate_argnums=0, to="other"), gpu_lib.array(X)
     assert f.explain(x).arguments[0].mode == "copied"
     gpu_lib.check(f(x), -X)

@@ -1,6 +1,7 @@
 """Promise 4: a call behaves like a kernel on the current stream."""
 
 import contextlib
+import gc
 import threading
 import time
 import types
@@ -15,6 +16,7 @@ from stall import stalled, without_events, without_export_wait, without_fences, 
 
 import jaxbridge as jb
 from jaxbridge import _cuda
+from jaxbridge._replay import recording
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +26,7 @@ double_to_jax = jb.wrap(lambda x: x * 2, to="jax")
 double_in_place = jb.wrap(lambda x: x * 2, donate_argnums=0)
 add_on_the_host = jb.wrap(jnp.add, to="numpy")
 as_key = jb.wrap(lambda x: jax.random.wrap_key_data((x[:2] * 2).astype(np.uint32)))
+add, double_in_jax = jb.wrap(jnp.add), jax.jit(lambda x: x * 2)
 poison = jax.jit(lambda x: x * np.nan)
 
 
@@ -200,6 +203,34 @@ def result_dropped_by_another_thread(cp, stream, stall):
     return result_dropped(cp, stream, stall, drop=drop)
 
 
+def slow_jax_producer(cp, stream, stall):
+    x, half = cp.ones(SMALL, np.float32), jnp.full(SMALL, 0.5)
+    jax.block_until_ready([jnp.zeros(SMALL) for _ in range(600)])
+    with stall(xla_stream()):
+        y = add(x, double_in_jax(half)).copy()
+        let_others_run()
+    return y
+
+
+def jax_input_dropped(cp, stream, stall):
+    x, template = cp.ones(SMALL, np.float32), jnp.ones(SMALL)
+    inputs = [jax.block_until_ready(template + 0)]
+    with stall(stream):
+        y = add(x, inputs.pop())
+        jax.dlpack.from_dlpack(template)
+        others = [poison(template) for _ in range(24)]
+        let_others_run()
+    del others
+    return y
+
+
+def key_read_at_once(cp, stream, stall):
+    x = cp.ones(SMALL, np.float32)
+    [cp.zeros(2, np.uint32) for _ in range(400)]
+    with stall(stream):
+        return np.asarray(jax.random.key_data(as_key(x)))
+
+
 RACES = {
     slow_producer: without_events,
     slow_producer_of_a_view: without_events,
@@ -225,8 +256,16 @@ RACES = {
 }
 
 
-@pytest.mark.parametrize("race", RACES, ids=lambda race: race.__name__)
-def test_race(cp, stream, race):
+# What keeps each of these right when it is replayed.
+JAX_RACES = {
+    slow_jax_producer: without_export_wait,
+    jax_input_dropped: without_events,
+    key_read_at_once: without_events,
+}
+
+
+@pytest.mark.parametrize("race", RACES | JAX_RACES, ids=lambda race: race.__name__)
+def test_race(cp, stream, race, route):
     def is_intact(stall):
         with stream:
             result = race(cp, stream, stall)
@@ -237,8 +276,10 @@ def test_race(cp, stream, race):
     for _ in range(2):
         assert is_intact(lambda target: drained(cp))
     assert is_intact(stall)
-    with RACES[race]():
-        assert not is_intact(stall), "the race did not show when its safeguard was removed"
+    # Most replays are on the caller's stream from end to end, so they have no safeguard to remove.
+    if (remove_safeguard := (RACES if route == "dispatch" else JAX_RACES).get(race)) is not None:
+        with remove_safeguard():
+            assert not is_intact(stall), "the race did not show when its safeguard was removed"
 
 
 def test_memory_shared_with_jax_may_be_dropped(cp, stream):
@@ -339,6 +380,7 @@ def test_a_result_outlives_its_stream_and_its_thread(cp):
         assert double(cp.ones(SMALL, np.float32)).min() == 2
 
 
+@pytest.mark.route("dispatch")
 def test_parked_results_are_bounded(cp):
     x = cp.ones(SMALL, np.float32)
     for _ in range(300):
@@ -347,6 +389,7 @@ def test_parked_results_are_bounded(cp):
     assert 0 < _cuda.gpu(0).parked_count <= 256
 
 
+@pytest.mark.route("dispatch")
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_capture_is_refused_and_survives(cp, warm):
     f, x = jb.wrap(lambda x: x * 2), cp.ones(LARGE, np.float32)
@@ -361,6 +404,40 @@ def test_a_capture_is_refused_and_survives(cp, warm):
             f(x)
         capturing.end_capture().launch(capturing)
         assert f(x).min() == 6
+
+
+@pytest.mark.route("replay")
+def test_a_stalled_stream_holds_up_no_other_replay(cp):
+    f, x = jb.wrap(lambda x: jnp.sort(x * 2).cumsum()), cp.ones(SMALL, np.float32)
+    slow, quick = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
+    for pause in (drained(cp), drained(cp), stalled(slow, 5)):
+        with pause:
+            with slow:
+                late = f(x)
+            with quick:
+                assert f(x).get()[-1] == 2 * SMALL
+            was_stalled = not slow.done
+        cp.cuda.runtime.deviceSynchronize()
+        assert late.get()[-1] == 2 * SMALL
+        del late
+    assert was_stalled
+
+
+@pytest.mark.route("replay")
+def test_a_function_may_be_dropped_while_its_replay_is_queued(cp, stream):
+    table, x = np.full(LARGE, 2, np.float32), cp.ones(LARGE, np.float32)
+    with stream:
+        f = jb.wrap(lambda x: x * (table + np.arange(LARGE) % 2).astype(np.float32))
+        f(x)
+        undertaker = recording.undertaker(_cuda.gpu(0))
+        with stalled(stream, 1):
+            y, has_finished = f(x), threading.Event()
+            del f
+            gc.collect()
+            undertaker.jobs.put(has_finished.set)
+            assert has_finished.wait(0.2) <= stream.done
+        assert has_finished.wait(30)
+        assert (y[::2].max(), y[1::2].min()) == (2, 3)
 
 
 def test_per_thread_default_streams_as_a_cupy_setting():

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from libraries import floats
 
 import jaxbridge as jb
@@ -284,6 +283,8 @@ def test_flax_linen_parameters(lib):
 
 
 def test_flax_nnx_state(mutable):
+    # Flax uses JAX's internals, so for a while after a JAX release it may not import.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     graph, state = nnx.split(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
 
     def fn(state, x):

@@ -5,6 +5,10 @@ cdef enum:
     MAX_DIMS = 64
     # XLA checks this of every GPU parameter at execution.
     GPU_ALIGNMENT = 16
+    # XLA's own buffers have this, and no kernel asks for more.
+    XLA_ALIGNMENT = 256
+
+GPU_ALIGNMENT_BYTES, FULL_ALIGNMENT = GPU_ALIGNMENT, XLA_ALIGNMENT
 
 cdef int HOST = _backend.HOST
 cdef size_t HOST_ALIGNMENT = _host.HOST_ALIGNMENT
@@ -141,6 +145,13 @@ cdef class Buffer:
         """Whether XLA can use this memory as it is."""
         cdef size_t mask = (HOST_ALIGNMENT if self.device == HOST else <size_t>GPU_ALIGNMENT) - 1
         return self.dense and self.pointer & mask == 0 and self.element.native and self.element.code >= 0
+
+    cpdef bint is_broadcast(self) noexcept:
+        cdef int axis
+        for axis in range(0 if self.dense else self.ndim):
+            if self.steps[axis] == 0 and self.dims[axis] > 1:
+                return True
+        return False
 
     cpdef (uintptr_t, uintptr_t) span(self) noexcept:
         """The first address that the array touches and the one after its last."""

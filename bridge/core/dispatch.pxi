@@ -73,16 +73,23 @@ cdef class Route:
     # `(buffers)`, which replaces those that are staged by copies on the host; or None.
     cdef public object fetch
     # A weak reference that dies when JAX would retrace.
-    cdef object lifeline
+    cdef public object lifeline
 
     cdef object launch(self, list leaves, list buffers):
         return self.run(leaves, buffers)
+
+    def call(self, list leaves, list buffers):
+        """For a route that stands in front of this one."""
+        return self.launch(leaves, buffers)
+
+    def stand_before(self, Route inner):
+        self.fetch, self.lifeline = inner.fetch, inner.lifeline
 
 
 cdef class Dispatch(Route):
     """The per-call half of the dispatch route. Its Python subclass supplies the policy methods."""
     cdef list slots, stream_backends
-    cdef object function, call, donate, target, unflatten
+    cdef object function, execute_checked, donate, target, unflatten
     cdef Ferry ferry
     cdef ViewCache views
     cdef Gpu gpu
@@ -101,7 +108,7 @@ cdef class Dispatch(Route):
         list stream_backends, Ferry ferry, bint borrows_host, donate, target,
     ):
         self.function, self.ferry = function, ferry
-        self.slots, self.call, self.lifeline, self.views, self.gpu = slots, call, lifeline, views, gpu
+        self.slots, self.execute_checked, self.lifeline, self.views, self.gpu = slots, call, lifeline, views, gpu
         if unchecked is not None:
             self.execute_unchecked, self.kept, self.handlers = unchecked
         self.unflatten = None if out_tree.num_nodes == out_tree.num_leaves else out_tree.unflatten
@@ -150,7 +157,7 @@ cdef class Dispatch(Route):
             except Exception as error:
                 if self.lost_cached_input(leaves, inputs):
                     return self.execute(leaves, buffers, streams, shuttle)
-                outputs = self.call(*self.mend(error, leaves, inputs))
+                outputs = self.execute_checked(*self.mend(error, leaves, inputs))
             results = self.deliver(outputs, streams, donors, shuttle)
             return results[0] if self.unflatten is None else self.unflatten(results)
         except BaseException:
@@ -171,7 +178,7 @@ cdef class Dispatch(Route):
             slot = <Slot>self.slots[index]
             if slot.action == VIEW:
                 buffer = <Buffer>buffers[index]
-                if slot.must_copy or not buffer.is_shareable():
+                if slot.must_copy or not buffer.is_shareable() or self.is_underaligned(buffer):
                     buffer = slot.copy(inputs[index], buffer)
                     held.append(buffer)
                 inputs[index] = self.views.view(slot.table, buffer)
@@ -185,12 +192,15 @@ cdef class Dispatch(Route):
                     inputs[index] = slot.convert(inputs[index], buffers[index])
         return all_ours
 
+    cdef inline bint is_underaligned(self, Buffer buffer) except -1:
+        return self.gpu is not None and buffer.pointer % XLA_ALIGNMENT and buffer.pointer % self.program.alignment
+
     cdef object run_program(self, list inputs, bint all_ours):
         if all_ours and self.accepted:
             if self.kept is not None:
                 inputs = [inputs[index] for index in self.kept]
             return self.execute_unchecked(inputs).consume_with_handlers(self.handlers)
-        outputs = self.call(*inputs)
+        outputs = self.execute_checked(*inputs)
         if all_ours:
             self.accepted = self.execute_unchecked is not None
         return outputs

@@ -108,6 +108,14 @@ cdef Export* new_export(int ndim) except NULL:
     return export
 
 
+def hold_for_driver(owner):
+    """An argument and a function for the driver to call, on any thread, when it no longer needs `owner`."""
+    cdef Export* export = new_export(0)
+    Py_INCREF(owner)
+    export.owner = <PyObject*>owner
+    return <uintptr_t>export, <uintptr_t><void*>retire
+
+
 cdef object seal_export(Export* export, owner, bint versioned, bint readonly):
     """Wrap an export, whose legacy tensor has been filled in, in a capsule that keeps `owner` alive."""
     export.legacy.context = export.versioned.context = export

@@ -1,8 +1,6 @@
 # Carrying a call's host arrays to a GPU, and its results back. Small ones travel together, with no Python.
 
 cdef enum:
-    # As XLA aligns its own buffers.
-    BERTH_ALIGNMENT = 256
     SHUTTLE_BYTES = 2 << 20
     SHUTTLE_LIMIT = 16
     BOUNCE_BYTES = 64 << 10
@@ -10,6 +8,10 @@ cdef enum:
 SHUTTLE_SIZE = SHUTTLE_BYTES
 # A result up to this size is copied on into ordinary memory, which is cheaper to keep than pinned memory.
 BOUNCE_SIZE = BOUNCE_BYTES
+
+
+cdef inline uintptr_t align_fully(uintptr_t address) noexcept:
+    return (address + XLA_ALIGNMENT - 1) & ~<uintptr_t>(XLA_ALIGNMENT - 1)
 
 
 @cython.final
@@ -23,7 +25,7 @@ cdef class Berth:
 cdef Berth add_berth(list berths, Py_ssize_t index, Buffer model, int64_t limit):
     cdef Berth berth = Berth.__new__(Berth)
     cdef int64_t end = (<Berth>berths[len(berths) - 1]).end if berths else 0
-    cdef int64_t offset = (end + BERTH_ALIGNMENT - 1) & -BERTH_ALIGNMENT
+    cdef int64_t offset = align_fully(end)
     berth.index, berth.model = index, model
     berth.offset, berth.end = offset, offset + model.nbytes
     if berth.end > limit:
@@ -110,7 +112,7 @@ cdef class Ferry:
     cdef int download(
         self, Shuttle shuttle, Gpu gpu, list berths, list results, Py_ssize_t anchor, uintptr_t anchor_pointer
     ) except -1:
-        """Replace results, which the staging stream has waited for, by Buffers on the host."""
+        """Replace JAX arrays or Buffers, which the staging stream has waited for, by Buffers on the host."""
         cdef Berth berth = berths[len(berths) - 1]
         cdef uintptr_t pointer, stream = shuttle.stream.handle()
         self.reserve(shuttle, berth.end)
@@ -119,7 +121,11 @@ cdef class Ferry:
                 tally.staged_bytes += berth.model.nbytes
                 if berth.model.nbytes == 0:
                     continue
-                pointer = anchor_pointer if berth.index == anchor else results[berth.index].unsafe_buffer_pointer()
+                result = results[berth.index]
+                if type(result) is Buffer:
+                    pointer = (<Buffer>result).pointer
+                else:
+                    pointer = anchor_pointer if berth.index == anchor else result.unsafe_buffer_pointer()
                 if berth.offset >= 0:
                     gpu.copy(shuttle.host + berth.offset, pointer, berth.model.nbytes, stream)
                 else:

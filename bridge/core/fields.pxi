@@ -56,13 +56,18 @@ cdef class FieldCloner:
         return self.fallback(*description)
 
     cdef object make(self, Buffer buffer, Buffer model):
+        return self.clone(self.specimen_of(model), buffer.pointer, buffer.nbytes, buffer.device, buffer)
+
+    cdef inline object specimen_of(self, Buffer model):
         if model.specimen is None:
             model.specimen = self.fallback(model.pointer, model.shape, model.strides, model.dtype, model.device, b"")
-        return self.clone(model.specimen, buffer.pointer, buffer.nbytes, buffer.device, buffer)
+        return model.specimen
 
     cpdef object clone(self, specimen, pointer, nbytes, device, owner):
+        return self.clone_on(specimen, self.fields.memory_type(self.memory_block(pointer, nbytes, owner, device), 0))
+
+    cdef object clone_on(self, specimen, memory):
         cdef size_t offset
-        memory = self.fields.memory_type(self.memory_block(pointer, nbytes, owner, device), 0)
         array = self.allocate(self.fields.array_type)
         copy_vector(vector_at(array, self.fields.shape), vector_at(specimen, self.fields.shape))
         copy_vector(vector_at(array, self.fields.strides), vector_at(specimen, self.fields.strides))
@@ -72,6 +77,38 @@ cdef class FieldCloner:
             replace_object(object_at(array, offset), <object>object_at(specimen, offset)[0])
         replace_object(object_at(array, self.fields.memory), memory)
         return array
+
+
+@cython.final
+cdef class FieldAllocator:
+    """An allocate hook that clones an array onto `allocate(nbytes)`, a pointer object on the current device.
+
+    `fallback` is an ordinary hook.
+    """
+    cdef object fallback, allocate
+    cdef FieldCloner cloner
+
+    def __init__(self, fallback, FieldCloner cloner, allocate):
+        self.fallback, self.cloner, self.allocate = fallback, cloner, allocate
+
+    def __call__(self, shape, dtype, device):
+        return self.fallback(shape, dtype, device)
+
+    cdef Buffer make(self, Buffer model):
+        memory = self.allocate(model.nbytes)
+        cdef uintptr_t pointer = self.address_of(memory)
+        return model.at(pointer, model.device, self.cloner.clone_on(self.cloner.specimen_of(model), memory))
+
+    cdef Buffer block(self, int64_t nbytes, int device):
+        """Only its address and its owner are of use."""
+        memory = self.allocate(nbytes)
+        return new_buffer(0, None, self.address_of(memory), device, memory)
+
+    cdef inline uintptr_t address_of(self, memory) except? 1:
+        cdef FieldReader fields = self.cloner.fields
+        if not PyObject_TypeCheck(memory, <PyTypeObject*>fields.memory_type):
+            raise TypeError(f"the allocator returned {memory!r}")
+        return (<uintptr_t*>(<char*><PyObject*>memory + fields.pointer))[0]
 
 
 cdef struct Vector:

@@ -23,18 +23,24 @@ cdef bint all_leaves(tuple args) except -1:
     return True
 
 
-cdef class Function:
-    """The per-call half of a wrapped function. Its Python subclass supplies the policy methods."""
+cdef class Caller:
+    """The per-call half of a wrapped function or a plan. A Python subclass supplies the policy methods.
+
+    `extras` are a plan's scratch and destinations, each an array or None. Those that are given follow the
+    arguments among the leaves.
+    """
     cdef dict _routes, _splits
 
     def __cinit__(self):
         self._routes, self._splits = {}, {}
 
-    def __call__(self, *args, **kwargs):
+    cdef object _call(self, tuple args, dict kwargs, tuple extras):
         cdef list leaves = [], buffers = []
-        cdef Route route = self._route(args, kwargs, leaves, buffers)
+        cdef Route route = self._route(args, kwargs, extras, leaves, buffers)
         if route is None:
-            return self._call_transformed(args, kwargs)
+            return self._call_transformed(args, kwargs, extras)
+        if extras is not None and is_suspect(buffers, extras):
+            self._diagnose(args, kwargs, extras)
         if unsettled:
             self._raise_failures()
         tally.calls += 1
@@ -55,19 +61,19 @@ cdef class Function:
             is_first = False
 
     def _find_route(self, tuple args, dict kwargs, list leaves, list buffers):
-        return self._route(args, kwargs, leaves, buffers)
+        return self._route(args, kwargs, None, leaves, buffers)
 
-    cdef Route _route(self, tuple args, dict kwargs, list leaves, list buffers):
+    cdef Route _route(self, tuple args, dict kwargs, tuple extras, list leaves, list buffers):
         """The route for these arguments, or None under a JAX transformation. Fills in the two lists."""
         cdef Route route
         cdef int64_t config_id
         if not started:
             self._start()
-        config_id = config_token()
+        config_id = current_config()
         if config_id == 0:
             return None
         try:
-            key = self._read(args, kwargs, config_id, leaves, buffers)
+            key = self._read(args, kwargs, extras, config_id, leaves, buffers)
             if key is None:
                 return None
             route = self._routes.get(key)
@@ -75,14 +81,14 @@ cdef class Function:
             failure = error
         else:
             if route is None or (route.lifeline is not None and route.lifeline() is None):
-                route = self._build_route(args, kwargs, config_id)
+                route = self._build_route(args, kwargs, extras, config_id)
                 self._routes[key] = route
                 if len(self._routes) > ROUTE_LIMIT:
                     self._routes.pop(next(iter(self._routes)), None)
             return route
         # Only now is it worth finding out which argument is at fault.
         try:
-            self._diagnose(args, kwargs)
+            self._diagnose(args, kwargs, extras)
             raise failure
         finally:
             failure = None
@@ -97,12 +103,11 @@ cdef class Function:
             split = self._splits[form] = self._find_statics(len(args), tuple(kwargs))
         return <tuple>split
 
-    cdef object _read(self, tuple args, dict kwargs, int64_t config_id, list leaves, list buffers):
+    cdef object _read(self, tuple args, dict kwargs, tuple extras, int64_t config_id, list leaves, list buffers):
         cdef tuple positions, names, kind
         cdef list statics = None, dynamic
         cdef Buffer buffer
         cdef Words words
-        cdef int axis
         positions, names = self._split(args, kwargs)
         if positions or names:
             statics = []
@@ -131,15 +136,7 @@ cdef class Function:
                 push(&words, kind[1])
                 buffer = None
                 if role is FOREIGN or role is GUEST:
-                    if role is FOREIGN:
-                        buffer = describe(leaf, kind[2])
-                    else:
-                        buffer, backend = self._adopt(leaf)
-                        push(&words, token_of(backend))
-                    push(&words, buffer.element.token << 8 | buffer.ndim)
-                    push(&words, 2 * <int64_t>buffer.device + buffer.is_staged)
-                    for axis in range(buffer.ndim):
-                        push(&words, buffer.dims[axis])
+                    buffer = self._read_array(leaf, kind, &words)
                 elif role is JAX:
                     aval, sharding, committed = jax_read(leaf)
                     push(&words, token_of(aval))
@@ -152,9 +149,80 @@ cdef class Function:
                     return None
                 leaves.append(leaf)
                 buffers.append(buffer)
+            if extras is not None:
+                # No kind has this token.
+                push(&words, -2)
+                for leaf in extras:
+                    if leaf is None:
+                        push(&words, -1)
+                        continue
+                    kind = <tuple>(kinds.get(type(leaf)) or kind_of(type(leaf)))
+                    push(&words, kind[1])
+                    buffers.append(self._read_array(leaf, kind, &words))
+                    leaves.append(leaf)
             key = PyBytes_FromStringAndSize(<char*>words.data, words.size * sizeof(int64_t))
         finally:
             close_words(&words)
+        # A type is not known to be a leaf until it has been read once.
+        if tree is not None and not kwargs and all_leaves(args):
+            tree = None
         if statics is not None:
             return (key, tree, *statics)
         return key if tree is None else (key, tree)
+
+    cdef inline Buffer _read_array(self, leaf, tuple kind, Words* words):
+        cdef Buffer buffer
+        cdef int axis
+        if kind[0] is FOREIGN:
+            buffer = describe(leaf, kind[2])
+        else:
+            buffer, backend = self._adopt(leaf)
+            push(words, token_of(backend))
+        push(words, buffer.element.token << 8 | buffer.ndim)
+        push(words, 2 * <int64_t>buffer.device + buffer.is_staged)
+        for axis in range(buffer.ndim):
+            push(words, buffer.dims[axis])
+        return buffer
+
+
+cdef bint is_suspect(list buffers, tuple extras) except -1:
+    """Whether a plan's scratch or destinations may be unfit to write, for a reason that is not in the signature."""
+    cdef Py_ssize_t index, first = len(buffers)
+    cdef Buffer buffer, scratch
+    for extra in extras:
+        first -= extra is not None
+    for index in range(first, len(buffers)):
+        buffer = <Buffer>buffers[index]
+        if buffer.readonly or buffer.is_broadcast():
+            return True
+    if extras[0] is not None:
+        scratch = <Buffer>buffers[first]
+        if not scratch.dense:
+            return True
+        for index in range(first):
+            buffer = <Buffer>buffers[index]
+            if buffer is not None and meet(buffer, scratch):
+                return True
+    return len(buffers) - first > 1 and overlapping(buffers[first:]) is not None
+
+
+cdef class Function(Caller):
+    def __call__(self, /, *args, **kwargs):
+        return self._call(args, kwargs, None)
+
+
+cdef class Computation(Caller):
+    cdef public bint _has_one_result
+
+    def compute(self, /, *args, out=None, temp_storage=None, **kwargs):
+        """Run the function on arrays of the plan's signature, and return its results.
+
+        Args:
+            out: Arrays to write the results into, shaped like `out_specs`. Where one is None, a new one is made.
+            temp_storage: A contiguous array of at least `temp_storage_bytes`, on the device where the plan runs.
+        """
+        if out is None:
+            return self._call(args, kwargs, None if temp_storage is None else (temp_storage,))
+        if self._has_one_result:
+            return self._call(args, kwargs, (temp_storage, out))
+        return self._call(args, kwargs, (temp_storage, *self._flatten_out(out)))

@@ -76,7 +76,7 @@ cdef bint is_unchanged(tuple context, tuple holders, tuple known_context, tuple 
     return True
 
 
-cdef int64_t config_token() except -1:
+cpdef int64_t current_config() except -1:
     """Stands for JAX's configuration on this thread; 0 under a JAX transformation."""
     global recent_config
     cdef tuple context, holders, entry = recent_config

@@ -43,7 +43,7 @@ def last_launched():
 
 @cython.final
 cdef class Counters:
-    cdef public int64_t calls, compiles, copied_bytes, staged_bytes, views_created, cached_views
+    cdef public int64_t calls, replays, compiles, recordings, copied_bytes, staged_bytes, views_created, cached_views
 
 
 cdef Counters tally = Counters()

@@ -128,14 +128,14 @@ cdef class Gpu:
             check(self.driver.set_context(previous))
         return 0
 
-    cdef bint is_capturing(self, Stream stream) except -1:
+    cpdef bint is_capturing(self, Stream stream) except -1:
         cdef int capturing = 0
         cdef int status = self.driver.is_capturing(stream.handle(), &capturing) if stream.key else 0
         if status != ERROR_CAPTURE_IMPLICIT:
             check(status)
         return status != 0 or capturing != 0
 
-    cdef Stream stream_of(self, backend):
+    cpdef Stream stream_of(self, backend):
         cdef Stream stream = self.recent_stream
         hook = backend.current_stream
         try:
@@ -151,9 +151,9 @@ cdef class Gpu:
         """The stream to order with. Like the methods below, call it between enter and leave."""
         cdef Stream stream = self.stream_of(backend)
         if self.is_capturing(stream):
-            raise BridgeRuntimeError(
-                f"The current {backend.name} stream is capturing a CUDA graph, and XLA's work on its own "
-                "stream cannot join it. Make this call before begin_capture or after end_capture."
+            raise BridgeCaptureError(
+                f"The current {backend.name} stream is capturing a CUDA graph, which this call cannot join. "
+                "Make it before begin_capture or after end_capture."
             )
         return stream
 

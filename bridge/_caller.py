@@ -1,0 +1,16 @@
+"""What the compiled core asks of both a wrapped function and a plan."""
+
+from jaxbridge import _pending, _protocols, _runtime
+from jaxbridge._routing import Router
+from jaxbridge._source import Statics
+
+
+class Caller:
+    _router: Router
+
+    _start = staticmethod(_runtime.start)
+    _adopt = staticmethod(_protocols.adopt)
+    _raise_failures = staticmethod(_pending.raise_failures)
+
+    def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
+        return self._router.source.statics(count, keywords)

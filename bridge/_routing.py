@@ -1,0 +1,149 @@
+"""Choosing a signature's route."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxbridge import _core, _cuda, _devices, _driver, _failures, _precision, _program, _registry
+from jaxbridge._backend import HOST, is_jax
+from jaxbridge._call import Argument, Call
+from jaxbridge._destinations import Destinations, Filling
+from jaxbridge._dispatch import DispatchRoute
+from jaxbridge._eager import EagerRoute, eager_reason
+from jaxbridge._errors import BridgeValueError, naming
+from jaxbridge._options import Options
+from jaxbridge._placement import Placement, Target, choose_target, place, target_like
+from jaxbridge._precision import Precision
+from jaxbridge._program import HiddenInputsError, Program, Programs
+from jaxbridge._replay.checking import CheckedRoute
+from jaxbridge._replay.obstacle import Obstacle
+from jaxbridge._replay.route import ReplayRoute, refusal
+from jaxbridge._source import Source
+
+_VARIABLE = "JAXBRIDGE_REPLAY"
+
+
+class Setting(NamedTuple):
+    """Where a signature runs, and how wide."""
+
+    placement: Placement
+    precision: Precision
+
+
+class Router:
+    """What one wrapped function's routes and plans share."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self.options = source, options
+        self._programs, self._views, self._building = Programs(source), _core.ViewCache(), threading.RLock()
+
+    def settle(self, call: Call) -> Setting:
+        precision = _precision.choose(call.arguments, self.options.x64, self.source.expected_types)
+        return Setting(place(call.arguments, self.options), precision)
+
+    def compile(self, call: Call, setting: Setting, config_id: int) -> Program:
+        is_forced = self.options.device is not None
+        compile_ = functools.partial(
+            self._programs.get, call, setting.placement.device, is_forced, setting.precision, config_id
+        )
+        # Compiling runs kernels to choose among them, so it can run out of memory too.
+        with self._building, _sparing_captures(call.arguments):
+            return _failures.attempt(self.source.name, compile_, only_memory=True)
+
+    def route_call(self, call: Call, config_id: int) -> _core.Route:
+        setting, destinations = self.settle(call), Destinations(len(call.arguments))
+        reason = eager_reason(self.source, call.arguments)
+        if reason is None:
+            with suppress(HiddenInputsError):
+                return self.route(call, setting, self.compile(call, setting, config_id), destinations, eager=False)
+            reason = "the function closes over a mutable reference"
+        return self.route_eagerly(call, setting, reason, destinations)
+
+    def route_eagerly(self, call: Call, setting: Setting, reason: str, destinations: Destinations) -> _core.Route:
+        if self.options.replay:
+            raise refusal(self.source.name, reason)
+        target = self._target(call, setting.placement, destinations)
+        route = EagerRoute(self.source, call.form, call.arguments, *setting, self.options, reason, target)
+        return _filled(route, destinations.count, destinations)
+
+    def route(
+        self, call: Call, setting: Setting, program: Program, destinations: Destinations, *, eager: bool
+    ) -> _core.Route:
+        """`eager` records at the first call."""
+        name, placement, mode = self.source.name, setting.placement, _mode()
+        target = self._target(call, placement, destinations)
+        dispatch = DispatchRoute(name, call.arguments, program, placement, self.options, self._views, target)
+        try:
+            self.check_replayable(program, dispatch.location)
+            # The core writes only to memory on the GPU. Other destinations are filled afterwards.
+            is_direct = dispatch.result_target.location != HOST and all(
+                out.location == dispatch.location for out in destinations.given
+            )
+            inner = destinations if is_direct else destinations.without_outs()
+            fallback, insists = _filled(dispatch, inner.count, inner), bool(self.options.replay)
+            replay = ReplayRoute(dispatch, fallback, inner, eager=eager or mode == "check", insists=insists)
+        except Obstacle as obstacle:
+            if self.options.replay:
+                raise refusal(name, str(obstacle)) from None
+            dispatch.reason = str(obstacle)
+            return _filled(dispatch, destinations.count, destinations)
+        route: _core.Route = replay
+        if mode == "check":
+            protective, in_jax = replace(self.options, copy=True), Target(_registry.by_name("jax"), HOST)
+            route = CheckedRoute(
+                replay, DispatchRoute(name, call.arguments, program, placement, protective, self._views, in_jax)
+            )
+        return route if inner == destinations else Filling(route, inner.count + len(inner.given), destinations)
+
+    def check_replayable(self, program: Program, location: int | None) -> None:
+        """Raises Obstacle for what rules replay out whatever the arrays and the program's operations are."""
+        if location == HOST:
+            raise Obstacle("it runs on the CPU")
+        if location is None:
+            raise Obstacle("it does not run on one NVIDIA GPU")
+        if self.options.replay is False:
+            raise Obstacle("it was wrapped with replay=False")
+        if _mode() == "0":
+            raise Obstacle(f"{_VARIABLE} is 0")
+        if self.source.compiled is not None:
+            raise Obstacle("it was compiled before it was wrapped, and a recording needs the jitted function")
+        if program.blueprint is None:
+            raise Obstacle("replay needs internals of JAX, which are off or have changed")
+        if not _driver.has_graphs():
+            raise Obstacle("replay needs cuda-bindings and a driver for CUDA 12.4 or later")
+
+    def _target(self, call: Call, placement: Placement, destinations: Destinations) -> Target | None:
+        """Results are made like the first `out`, once all destinations are known to be on the right device."""
+        if not destinations.given:
+            return None
+        usual = choose_target(call.arguments, self.options, placement.device)
+        destinations.check_device(
+            _devices.location_of(placement.device), None if is_jax(usual.backend) else usual.location
+        )
+        first = next((out for out in destinations.outs if out is not None), None)
+        return None if first is None else target_like(first, first.location)
+
+
+def _mode() -> str:
+    mode = os.environ.get(_VARIABLE) or "1"
+    if mode not in ("0", "1", "check"):
+        raise BridgeValueError(f"{_VARIABLE} is {mode!r}. Set it to 0, 1 or check, or unset it.")
+    return mode
+
+
+def _filled(route: _core.Route, count: int, destinations: Destinations) -> _core.Route:
+    return Filling(route, count, destinations) if destinations.given else route
+
+
+def _sparing_captures(arguments: Iterable[Argument]) -> AbstractContextManager[None]:
+    streams = {(a.library, a.location): a for a in arguments if a.location not in (None, HOST)}
+    for (backend, location), argument in streams.items():
+        assert location is not None
+        with naming(argument.subject):
+            if _cuda.is_capturing(backend, location):
+                return _program.beside_capture()
+    return nullcontext()

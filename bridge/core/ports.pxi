@@ -1,0 +1,90 @@
+# How each argument enters a recording, and how each result leaves it.
+
+cpdef enum Entry:
+    MEMORY     # a foreign array on the GPU, or the ferry's copy of one
+    JAX_ARRAY  # XLA's memory, once the stream has waited for it
+    NUMBER     # a Python number, which travels with the launch
+    BYTES      # a NumPy scalar, likewise
+
+
+cpdef enum Egress:
+    ARRAY      # an array of the home library, or the caller's `out`
+    TO_HOST    # scratch memory, which the ferry downloads
+    KEY        # the home library's memory, which JAX takes over
+
+
+@cython.final
+cdef class Inlet:
+    """`model` is the layout that the program reads, and `word` is where a value goes in the address table.
+
+    `unwrap`, for a PRNG key, gives its array of words. `heir` is the result that overwrites it, or -1.
+    """
+    cdef Entry entry
+    cdef Py_ssize_t index, region, word, heir
+    cdef Buffer model
+    cdef object unwrap
+    cdef bint must_copy, may_bequeath
+    cdef int number_code
+    # A JAX array that a stream has waited for already, and its memory.
+    cdef object known_array
+    cdef Stream known_stream
+    cdef Buffer known_memory
+
+    def __init__(
+        self, Entry entry, *, Py_ssize_t index, Py_ssize_t region, Buffer model, Py_ssize_t heir, Py_ssize_t word=-1,
+        unwrap=None, bint must_copy=False, bint may_bequeath=False,
+    ):
+        self.entry, self.index, self.region, self.model, self.heir, self.word = entry, index, region, model, heir, word
+        self.unwrap, self.must_copy, self.may_bequeath = unwrap, must_copy, may_bequeath
+        self.number_code = ord(model.dtype.kind)
+
+    cdef Buffer read_jax(self, array, Stream stream):
+        cdef Buffer memory = self.known_memory
+        if self.known_stream is stream and self.known_array() is array and not array.is_deleted():
+            return memory
+        memory = from_capsule(jax_export(array, stream.for_export()))
+        # While a capsule lives, JAX refuses to donate the array.
+        memory.owner = None
+        known = PyWeakref_NewRef(array, None)
+        self.known_array, self.known_memory, self.known_stream = known, memory, stream
+        return memory
+
+    cdef int write_number(self, number, int64_t* words) except -1:
+        """As JAX converts it."""
+        cdef bint is_wide = self.model.nbytes == (16 if self.number_code == c"c" else 8)
+        cdef double[2] parts
+        cdef float[2] narrow
+        cdef int32_t small
+        if self.number_code == c"b":
+            words[0] = 1 if number else 0
+        elif self.number_code == c"i" and is_wide:
+            words[0] = number
+        elif self.number_code == c"i":
+            small = number
+            words[0] = <uint32_t>small
+        else:
+            parts[0] = number.real if self.number_code == c"c" else number
+            parts[1] = number.imag if self.number_code == c"c" else 0
+            if is_wide:
+                memcpy(words, parts, sizeof(parts))
+            else:
+                narrow[0], narrow[1] = <float>parts[0], <float>parts[1]
+                memcpy(words, narrow, sizeof(narrow))
+        return 0
+
+
+@cython.final
+cdef class Outlet:
+    """`region` is -1 if it is empty. `out` is the index of the caller's array for it among the leaves, or -1.
+
+    `donor` is the inlet whose memory the program overwrites with it. `finish(memory, stream)` makes a key.
+    """
+    cdef Egress egress
+    cdef Py_ssize_t region, out
+    cdef Buffer model
+    cdef Inlet donor
+    cdef object finish
+
+    def __init__(self, Egress egress, *, Py_ssize_t region, Buffer model, Py_ssize_t out, Inlet donor, finish=None):
+        self.egress, self.region, self.model, self.out = egress, region, model, out
+        self.donor, self.finish = donor, finish

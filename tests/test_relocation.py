@@ -1,0 +1,102 @@
+"""Telling pointers from data, given two takes of the same kernels."""
+
+import struct
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxbridge._replay.obstacle import Obstacle
+from jaxbridge._replay.relocation import Kernel, Meaning, Patch, Region, Take, apply, merge, relocate
+
+GPU, CONSTANT, LIBRARY, STACK = 0x3_0000_0000, 0x4_0000_0000, 0x5_0000_0000, 0x7FFC_0000_0000
+FIRST = [Region(GPU, 4096), Region(GPU + 0x2000, 64), Region(GPU + 0x10_0000, 512)]
+SECOND = [Region(GPU + 0x110, 4096), Region(GPU + 0x2210, 64), Region(GPU + 0x20_0000, 512)]
+
+
+def meaning(word):
+    kinds = {GPU: Meaning.SHARED, CONSTANT: Meaning.CONSTANT, LIBRARY: Meaning.SHARED, STACK: Meaning.HOST}
+    return kinds.get(word >> 32 << 32, Meaning.NOTHING)
+
+
+def kernel(*words, tail=b""):
+    return Kernel(1, (1,) * 7, (0,), (), struct.pack(f"<{len(words)}Q", *words) + tail)
+
+
+def patches(old, new, first=FIRST, second=SECOND):
+    return relocate(Take([kernel(7, old)], first), Take([kernel(7, new)], second), meaning)
+
+
+pointers = st.integers(0, 2).flatmap(lambda index: st.tuples(st.just(index), st.integers(0, FIRST[index].nbytes)))
+words = pointers | st.integers(0, 2**32) | st.just(CONSTANT + 16)
+
+
+@given(st.lists(st.lists(words, max_size=6), max_size=4), st.lists(st.integers(0, 2**50), min_size=3, max_size=3))
+def test_patched_kernels_are_those_that_xla_would_launch(launches, addresses):
+    def at(starts):
+        return [
+            kernel(*(starts[word[0]] + word[1] if isinstance(word, tuple) else word for word in launch), tail=b"abc")
+            for launch in launches
+        ]
+
+    first, second = (Take(at([region.start for region in regions]), regions) for regions in (FIRST, SECOND))
+    moved = apply(first.kernels, relocate(first, second, meaning), addresses)
+    assert [k.arguments for k in moved] == [k.arguments for k in at(addresses)]
+
+
+@pytest.mark.parametrize("addend", [-48, 0x8200])
+def test_a_pointer_outside_its_buffer_moves_with_it(addend):
+    assert patches(FIRST[2].start + addend, SECOND[2].start + addend) == [Patch(0, 8, 2, addend)]
+
+
+@pytest.mark.parametrize(("old", "new"), [(0, STACK), (STACK, STACK + 64), (STACK, GPU), (GPU + 8, 0)])
+def test_what_lay_on_the_stack_is_left_alone(old, new):
+    assert patches(old, new) == []
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda address: address >> 4,
+        lambda address: address & 0xFFFF_FFFF,
+        lambda address: address & 0xFF,
+        lambda address: address & ~0xFF,
+        lambda address: (address & 0xFFFF_FFFF) << 32,
+        lambda address: address | 1 << 63,
+        lambda address: 2 * address - GPU,
+    ],
+)
+def test_a_disguised_address_is_refused(encode):
+    with pytest.raises(Obstacle, match="cannot follow"):
+        patches(encode(FIRST[0].start), encode(SECOND[0].start))
+
+
+@pytest.mark.parametrize("address", [LIBRARY, GPU + 16])
+def test_memory_that_stays_and_is_no_constant_is_refused(address):
+    with pytest.raises(Obstacle, match="would share"):
+        patches(address, address)
+
+
+def test_a_pointer_that_two_buffers_could_own_is_refused():
+    first, second = ([Region(start, 64), Region(start + 64, 64)] for start in (GPU, GPU + 256))
+    assert patches(GPU + 65, GPU + 321, first, second) == [Patch(0, 8, 1, 1)]
+    with pytest.raises(Obstacle, match="cannot follow"):
+        patches(GPU + 64, GPU + 320, first, second)
+
+
+def test_a_buffer_that_did_not_move_is_refused():
+    with pytest.raises(Obstacle, match="one address"):
+        patches(1, 1, second=[*SECOND[:2], FIRST[2]])
+
+
+@pytest.mark.parametrize("change", [{"function": 2}, {"geometry": (2,) * 7}, {"after": ((0, 0),)}])
+def test_other_kernels_at_other_addresses_are_refused(change):
+    for others in ([replace(kernel(1), **change)], []):
+        with pytest.raises(Obstacle, match="depend on where"):
+            relocate(Take([kernel(1)], FIRST), Take(others, SECOND), meaning)
+
+
+def test_workspaces_that_touch_are_merged():
+    regions = [Region(900, 10), Region(100, 50), Region(150, 10), Region(90, 20), Region(100, 5)]
+    assert merge(regions) == [Region(900, 10), Region(90, 70)]
