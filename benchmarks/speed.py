@@ -1,4 +1,4 @@
-"""Time per call on the dispatch route: the contenders take turns within one run, and every turn's last result is checked."""
+"""Time per call on the dispatch route: the contenders take turns, and every turn's last result is checked."""
 
 import gc
 import statistics

@@ -101,7 +101,7 @@ def into_jax(x: Any, source: Place, device: Device | None, copy: bool | None) ->
     with _cuda.current_stream(backend, buffer.device) as (gpu, stream):
         # The view is made after the wait, so that JAX's transfer streams come after it too.
         gpu.xla_waits_for(stream)
-        return _compat.entry_points().view(buffer.with_owner(_cuda.Loan(buffer, stream, None)), device)
+        return _compat.entry_points().view(buffer.with_owner(_cuda.Loan(gpu, buffer, stream, None)), device)
 
 
 def _from_jax(x: Any, target: Backend, location: int, copy: bool | None) -> Any:
@@ -151,7 +151,7 @@ def share(source: Place, target: Backend) -> tuple[Any, str | None]:
             _cuda.current_stream(target, buffer.device) as (_, borrower),
         ):
             gpu.order(lender.handle(), borrower.handle())
-            buffer = buffer.with_owner(_cuda.Loan(buffer, lender, borrower))
+            buffer = buffer.with_owner(_cuda.Loan(gpu, buffer, lender, borrower))
     array = _core.make_array(buffer, target)
     return array, _declines(target) if array is NotImplemented else None
 

@@ -170,7 +170,7 @@ def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None
 
 
 def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
-    role, _, backend = kind_of(type(leaf))
+    role, _, backend, _ = kind_of(type(leaf))
     if role is Role.JAX:
         _refuse_deleted(leaf)
         return Argument(

@@ -6,11 +6,12 @@ from jaxbridge._source import Statics
 
 
 class Caller:
-    _router: Router
-
     _start = staticmethod(_runtime.start)
     _adopt = staticmethod(_protocols.adopt)
     _raise_failures = staticmethod(_pending.raise_failures)
+
+    def __init__(self, router: Router) -> None:
+        self._router, self._has_no_statics = router, not router.source.may_have_statics
 
     def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
         return self._router.source.statics(count, keywords)

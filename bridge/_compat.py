@@ -10,8 +10,9 @@ import inspect
 import logging
 import operator
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ FlatCall = Callable[..., Sequence[Any]]
 Scope = Callable[[], AbstractContextManager[Any]]
 
 _log = logging.getLogger("jaxbridge")
+_callers_lock = threading.Lock()
 
 # Settings that change a compilation or a call but are not part of JAX's trace context.
 _CALL_SETTINGS = ("optimization_level", "memory_fitting_level", "debug_nans", "debug_infs")
@@ -48,38 +50,67 @@ class EntryPoints:
     config_key: Callable[[], tuple[Any, ...] | None]
     """Changes whenever jax.jit would retrace; None under a JAX transformation."""
     config_watch: tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]] | None
-    """A function and holders of a `.value`. While these give the same objects, so would `config_key`."""
+    """A function and holders of a `.value`. While these give the same objects, so would `config_key`.
+
+    The first holder's is the current trace.
+    """
     read: Callable[[Any], tuple[Any, Any, bool]]
     """A JAX array's type, sharding and whether it is committed."""
+    keys: tuple[type, Callable[[Any], tuple[Any, Any]]] | None
+    """The type of typed PRNG keys, and a function from one to its generator and its own array of words."""
     view: Callable[[Any, Any], Any]
     """`(DLPack producer, device)` to a JAX array on the same memory, with no stream ordering."""
     export: Callable[[Any, int | None], Any]
     """`(array, stream)` to a capsule. The stream waits for the array; None makes the host wait."""
     collect: Callable[[], None]
     """Frees what JAX has put off freeing: the arrays of dropped capsules, and what executions leave."""
-    flat_call: Callable[[Any], FlatCall | None]
-    """A Compiled as a function from leaves to leaves, or None if it must be called with pytrees."""
-    unchecked: Callable[[Any], Unchecked | None]
-    """A Compiled without JAX's per-call checks, or None if it needs more than its executable."""
     can_pin: bool
     """Whether one array's `delete` method can be replaced."""
     lends_by_address: bool
     """Whether a pinned array and its address can stand in for a capsule."""
 
 
+class Callers(NamedTuple):
+    """Apart from the other entry points, because trying them takes a compilation."""
+
+    flat_call: Callable[[Any], FlatCall | None]
+    """A Compiled as a function from leaves to leaves, or None if it must be called with pytrees."""
+    unchecked: Callable[[Any], Unchecked | None]
+    """A Compiled without JAX's per-call checks, or None if it needs more than its executable."""
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), jax.disable_jit(False):
+        yield
+
+
+def callers() -> Callers:
+    with _callers_lock:
+        return _callers()
+
+
+@functools.cache
+def _callers() -> Callers:
+    with _probing(), jax.debug_nans(False), jax.debug_infs(False):
+        return Callers(
+            fast_path("flat_call", _private_flat_call) or _public_call,
+            fast_path("unchecked", _private_unchecked) or _public_call,
+        )
+
+
 @functools.cache
 def entry_points() -> EntryPoints:
     """Starts JAX's backends."""
-    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), jax.disable_jit(False):
+    with _probing():
         return EntryPoints(
             config_key=fast_path("config_key", _private_config_key) or _public_config_key(),
             config_watch=fast_path("config_watch", _private_config_watch),
             read=fast_path("read", _private_read) or _public_read,
+            keys=fast_path("keys", _private_keys),
             view=fast_path("view", _private_view) or _public_view,
             export=fast_path("export", _private_export) or _public_export,
             collect=fast_path("collect", _private_collect) or _public_collect,
-            flat_call=fast_path("flat_call", _private_flat_call) or _public_call,
-            unchecked=fast_path("unchecked", _private_unchecked) or _public_call,
             can_pin=_can_pin(),
             lends_by_address=bool(fast_path("lends_by_address", _private_address)),
         )
@@ -157,6 +188,14 @@ def _private_read() -> Callable[[Any], tuple[Any, Any, bool]]:
 
 def _public_read(array: Any) -> tuple[Any, Any, bool]:
     return jax.typeof(array), array.sharding, array.committed
+
+
+def _private_keys() -> tuple[type, Callable[[Any], tuple[Any, Any]]]:
+    key = jax.random.wrap_key_data(jax.device_put(np.ones(2, np.uint32)), impl="threefry2x32")
+    key_type: Any = type(key)
+    open_key = operator.attrgetter("_impl", "_base_array")
+    _expect(open_key(key)[1].tolist() == [1, 1] and key_type(*open_key(key)).dtype == key.dtype)
+    return key_type, open_key
 
 
 def _private_view() -> Callable[[Any, Any], Any]:
@@ -328,7 +367,7 @@ def blueprint(lowered: Any) -> Blueprint | None:
     )
 
 
-# Replay has no public fallback: where one of the next five raises, calls take dispatch.
+# Replay has no public fallback: where one of the next four raises, calls take dispatch.
 
 
 def private_gpu(ordinal: int) -> Any:
@@ -360,25 +399,15 @@ def execute_and_wait(executable: Any, inputs: list[Any], enqueued: Callable[[], 
     jax.block_until_ready(results)
 
 
-def key_reader() -> Callable[[Any], Any]:
-    """A typed PRNG key's own array of words."""
-    read = operator.attrgetter("_base_array")
-    with jax.ensure_compile_time_eval():
-        _expect(
-            read(jax.random.wrap_key_data(jax.device_put(np.ones(2, np.uint32)), impl="threefry2x32")).shape == (2,)
-        )
-    return read
-
-
 def key_maker(dtype: Any, device: Any) -> Callable[[Any, Callable[[int], object]], Any]:
     """`(DLPack producer, order)` to a typed key that owns that memory and is ready when a stream of JAX's is.
 
     `order` is given that stream first.
     """
     to_buffer = import_module("jaxlib._jax").dlpack_managed_tensor_to_buffer
-    impl = dtype._impl
-    with jax.ensure_compile_time_eval():
-        key_type: Any = type(jax.random.wrap_key_data(jax.device_put(np.ones(impl.key_shape, np.uint32)), impl=impl))
+    keys = entry_points().keys
+    assert keys is not None
+    impl, key_type = dtype._impl, keys[0]
     stream = device.get_stream_for_external_ready_events()
 
     def make(producer: Any, order: Callable[[int], object]) -> Any:

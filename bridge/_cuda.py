@@ -53,11 +53,6 @@ def current_stream(backend: Backend, ordinal: int) -> Iterator[tuple[_core.Gpu, 
         yield device, device.current_stream(backend)
 
 
-def is_capturing(backend: Backend, ordinal: int) -> bool:
-    with entered(gpu(ordinal)) as device:
-        return device.is_capturing(device.stream_of(backend))
-
-
 def _staging_stream(ordinal: int) -> int:
     with entered(gpu(ordinal)) as device:
         return device.staging_stream().handle()
@@ -131,8 +126,10 @@ class Loan:
     A pool reuses freed memory on the allocating stream at once. `borrower=None` means XLA's stream.
     """
 
-    def __init__(self, buffer: _core.Buffer, lender: _core.Stream, borrower: _core.Stream | None) -> None:
-        self._terms = buffer, gpu(buffer.device), lender, borrower
+    def __init__(
+        self, device: _core.Gpu, buffer: _core.Buffer, lender: _core.Stream, borrower: _core.Stream | None
+    ) -> None:
+        self._terms = buffer, device, lender, borrower
 
     def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
         if not is_stopped():

@@ -121,8 +121,12 @@ class Filling(_core.Route):
     """Gives `inner` the first `count` leaves, and copies its results into the `outs` of `destinations`."""
 
     def __init__(self, inner: Any, count: int, destinations: Destinations) -> None:
-        self._inner, self._count, self._destinations, self.retries = inner, count, destinations, inner.retries
+        self._inner, self._count, self._destinations = inner, count, destinations
         self.stand_before(inner)
+
+    def retries(self, error: Exception, is_first: bool) -> bool:
+        # An `out` that has been filled may be an input.
+        return bool(self._inner.retries(error, is_first and not self._destinations.outs))
 
     def run(self, leaves: list[Any], buffers: list[Any]) -> Any:
         result = self._inner.call(leaves[: self._count], buffers[: self._count])

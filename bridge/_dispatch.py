@@ -92,7 +92,7 @@ class DispatchRoute(_core.Dispatch):
             function=name,
             slots=[intake.slot(views) for intake in intakes],
             call=program.call,
-            unchecked=_compat.entry_points().unchecked(program.compiled),
+            unchecked=_compat.callers().unchecked(program.compiled),
             out_tree=program.compiled.out_tree,
             lifeline=program.lifeline,
             views=views,
@@ -189,9 +189,13 @@ class DispatchRoute(_core.Dispatch):
                 with naming(argument.subject):
                     read_leaf(leaf, argument.path, argument.subject)
 
-    def mend(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> list[Any]:
-        """JAX has refused `inputs`. Return ones that it will take, or raise, naming the argument if possible."""
+    def mend(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> Sequence[Any]:
+        """JAX has refused `inputs`. Run the program another way, or raise, naming the argument if possible."""
         self.blame(error, leaves)
+        if jax.config.jax_disable_jit and "Disable jit" in str(error):
+            # What is compiled already has no other way to run.
+            with jax.disable_jit(False):
+                return self.program.call(*inputs)
         if isinstance(error, jax.errors.JaxRuntimeError) or any(x.is_deleted() for x in _jax_arrays(inputs)):
             # The program has run, or its inputs are gone.
             raise error
@@ -206,7 +210,7 @@ class DispatchRoute(_core.Dispatch):
                 _core.counters.copied_bytes += value.nbytes
         if all(new is old for new, old in zip(mended, inputs, strict=True)):
             raise error
-        return mended
+        return self.program.call(*mended)
 
 
 def _jax_arrays(values: Sequence[Any]) -> list[Any]:

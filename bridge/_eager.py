@@ -21,9 +21,9 @@ from jaxbridge._precision import Precision
 from jaxbridge._source import Source
 
 
-def eager_reason(source: Source, arguments: Sequence[Argument]) -> str | None:
+def eager_reason(arguments: Sequence[Argument], *, is_compiled: bool) -> str | None:
     for setting in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"):
-        if source.compiled is None and getattr(jax.config, setting):
+        if not is_compiled and getattr(jax.config, setting):
             return f"{setting} is set"
     for argument in arguments:
         if argument.role is Role.REFERENCE:

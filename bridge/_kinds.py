@@ -30,6 +30,8 @@ class Kind(NamedTuple):
     role: Role
     token: int
     backend: Backend | None
+    describe: Any
+    """The backend's hook, if none of its arrays needs staging."""
 
 
 _tokens = itertools.count()
@@ -51,7 +53,9 @@ def kind_of(cls: type) -> Kind:
     if kind is None:
         generation = _registry.generation[0]
         role, backend = _classify(cls)
-        kind = Kind(role, next(_tokens), backend)
+        kind = Kind(
+            role, next(_tokens), backend, None if backend is None or backend.needs_staging else backend.describe
+        )
         _registry.remember(cls, kind, generation)
     return kind
 

@@ -34,7 +34,8 @@ class Plan(Caller, _core.Computation):
     """
 
     def __init__(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._router, name = router, router.source.name
+        super().__init__(router)
+        name = router.source.name
         _runtime.start()
         if reserved := {"out", "temp_storage"} & set(kwargs):
             raise BridgeTypeError(f"{name}: compute keeps the keyword {min(reserved)} for itself. Pass it by position.")
@@ -143,7 +144,7 @@ class Plan(Caller, _core.Computation):
     ) -> _core.Route:
         call = examine(self._router.source, args, kwargs)
         setting, destinations = self._check(call), self._examine_extras(call, extras)
-        if (reason := eager_reason(self._router.source, call.arguments)) is not None:
+        if (reason := eager_reason(call.arguments, is_compiled=True)) is not None:
             return self._router.route_eagerly(call, setting, reason, destinations)
         route = self._router.route(call, setting, self._program, destinations, eager=True)
         # A plan keeps its program when JAX's caches are cleared.

@@ -1,17 +1,15 @@
 """Compiling one signature. Libraries, layouts and addresses play no part, so they share a program."""
 
-import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _devices, _driver, _trees
+from jaxbridge import _compat, _core, _devices, _trees
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument, Call, Form
 from jaxbridge._core import FULL_ALIGNMENT
@@ -20,23 +18,6 @@ from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError
 from jaxbridge._kinds import Role
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
-
-_is_beside_capture = contextvars.ContextVar("is_beside_capture", default=False)
-
-
-@contextmanager
-def beside_capture() -> Iterator[None]:
-    """Compile without spoiling a capture. XLA tries kernels out as it compiles, and only this thread is let off."""
-    token = _is_beside_capture.set(True)
-    try:
-        with _driver.relaxed():
-            yield
-    finally:
-        _is_beside_capture.reset(token)
-
-
-def compile_options() -> dict[str, Any]:
-    return {"xla_gpu_force_compilation_parallelism": 1} if _is_beside_capture.get() else {}
 
 
 class HiddenInputsError(Exception):
@@ -126,7 +107,7 @@ def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, p
         # Parts of JAX, argmax for one, cannot handle int64 unless x64 is fully on.
         return _compile(source, call, specs, device, Precision.WIDE)
     with precision.scope(), _on(device), _trees.sealed():
-        compiled = _scope_callbacks(source, lowered, precision).compile(compile_options() or None)
+        compiled = _scope_callbacks(source, lowered, precision).compile()
     program = _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))
     return program if _devices.location_of(device) == HOST else replace(program, blueprint=_compat.blueprint(lowered))
 
@@ -197,12 +178,12 @@ def _finish(
     except ValueError as error:
         raise HiddenInputsError from error
     donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
-    flat = _compat.entry_points().flat_call(compiled)
+    flat = _compat.callers().flat_call(compiled)
     # Only Python numbers and JAX's Python call path depend on the setting at the time of the call.
     needs_scope = flat is None or any(a.role is Role.SCALAR for a in call.arguments)
     flat = flat or functools.partial(_call_with_trees, compiled, call.form.without_statics())
     is_wide = precision is Precision.WIDE or (precision is Precision.WIDE_INTEGERS and not _compat.wide_integers())
-    if needs_scope and is_wide != jax.config.jax_enable_x64:
+    if needs_scope:
         flat = functools.partial(_call_with_x64, is_wide, flat)
     return Program(compiled, flat, precision, in_formats, donated, out_types, lifeline)
 
@@ -214,6 +195,8 @@ def _call_with_trees(compiled: Any, form: Form, *leaves: Any) -> Sequence[Any]:
 
 
 def _call_with_x64(enabled: bool, call: _compat.FlatCall, *leaves: Any) -> Sequence[Any]:
+    if jax.config.jax_enable_x64 == enabled:
+        return call(*leaves)
     with jax.enable_x64(enabled):
         return call(*leaves)
 

@@ -3,18 +3,19 @@
 import functools
 import os
 import threading
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxbridge import _core, _cuda, _devices, _driver, _failures, _precision, _program, _registry
+from jaxbridge import _compat, _core, _cuda, _devices, _driver, _failures, _precision, _registry
 from jaxbridge._backend import HOST, is_jax
-from jaxbridge._call import Argument, Call
+from jaxbridge._call import Call
 from jaxbridge._destinations import Destinations, Filling
+from jaxbridge._devices import Device
 from jaxbridge._dispatch import DispatchRoute
 from jaxbridge._eager import EagerRoute, eager_reason
-from jaxbridge._errors import BridgeValueError, naming
+from jaxbridge._errors import BridgeValueError
 from jaxbridge._options import Options
 from jaxbridge._placement import Placement, Target, choose_target, place, target_like
 from jaxbridge._precision import Precision
@@ -25,6 +26,7 @@ from jaxbridge._replay.route import ReplayRoute, refusal
 from jaxbridge._source import Source
 
 _VARIABLE = "JAXBRIDGE_REPLAY"
+_warm: set[Device] = set()
 
 
 class Setting(NamedTuple):
@@ -51,12 +53,12 @@ class Router:
             self._programs.get, call, setting.placement.device, is_forced, setting.precision, config_id
         )
         # Compiling runs kernels to choose among them, so it can run out of memory too.
-        with self._building, _sparing_captures(call.arguments):
+        with self._building, _warming_up(setting.placement.device):
             return _failures.attempt(self.source.name, compile_, only_memory=True)
 
     def route_call(self, call: Call, config_id: int) -> _core.Route:
         setting, destinations = self.settle(call), Destinations(len(call.arguments))
-        reason = eager_reason(self.source, call.arguments)
+        reason = eager_reason(call.arguments, is_compiled=self.source.compiled is not None)
         if reason is None:
             with suppress(HiddenInputsError):
                 return self.route(call, setting, self.compile(call, setting, config_id), destinations, eager=False)
@@ -111,7 +113,7 @@ class Router:
             raise Obstacle(f"{_VARIABLE} is 0")
         if self.source.compiled is not None:
             raise Obstacle("it was compiled before it was wrapped, and a recording needs the jitted function")
-        if program.blueprint is None:
+        if program.blueprint is None or _compat.entry_points().keys is None:
             raise Obstacle("replay needs internals of JAX, which are off or have changed")
         if not _driver.has_graphs():
             raise Obstacle("replay needs cuda-bindings and a driver for CUDA 12.4 or later")
@@ -139,11 +141,25 @@ def _filled(route: _core.Route, count: int, destinations: Destinations) -> _core
     return Filling(route, count, destinations) if destinations.given else route
 
 
-def _sparing_captures(arguments: Iterable[Argument]) -> AbstractContextManager[None]:
-    streams = {(a.library, a.location): a for a in arguments if a.location not in (None, HOST)}
-    for (backend, location), argument in streams.items():
-        assert location is not None
-        with naming(argument.subject):
-            if _cuda.is_capturing(backend, location):
-                return _program.beside_capture()
-    return nullcontext()
+@contextmanager
+def _warming_up(device: Device) -> Iterator[None]:
+    """The first call on a GPU compiles two small programs of ours. Do that while the user's compiles."""
+    location = _devices.location_of(device)
+    if location is None or location == HOST or device in _warm:
+        yield
+        return
+    _warm.add(device)
+
+    def warm_up() -> None:
+        # Whatever fails here fails again where it is needed.
+        with suppress(Exception):
+            _cuda.gpu(location).compute_stream()
+
+    threads = [threading.Thread(target=job) for job in (warm_up, _compat.callers)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        for thread in threads:
+            thread.join()

@@ -27,7 +27,7 @@ class Source:
         self.compiled: Any = None
         self.expected_types: list[Any] | None = None
         self.name: str = getattr(fn, "__name__", None) or getattr(fn, "fun_name", type(fn).__name__)
-        self._may_have_statics = is_jitted(fn) or any(name.startswith("static") for name in jit_options)
+        self.may_have_statics = is_jitted(fn) or any(name.startswith("static") for name in jit_options)
         if jit_options and (is_jitted(fn) or isinstance(fn, jax.stages.Compiled)):
             raise BridgeValueError(
                 f"{self.name} has been through jax.jit and keeps its own options. "
@@ -75,7 +75,7 @@ class Source:
 
         JAX has no public way to ask, but it flattens every other argument before it traces.
         """
-        if not self._may_have_statics:
+        if not self.may_have_statics:
             return (), ()
         args = [_Spy() for _ in range(count)]
         kwargs = {name: _Spy() for name in sorted(keywords)}

@@ -25,7 +25,8 @@ class Wrapped(Caller, _core.Function):
 
     def __init__(self, source: Source, options: Options) -> None:
         functools.update_wrapper(self, source.fn, updated=())
-        self._source, self._router = source, Router(source, options)
+        super().__init__(Router(source, options))
+        self._source = source
 
     def __repr__(self) -> str:
         return f"<jaxbridge.wrap of {self._source.name}>"

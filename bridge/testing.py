@@ -230,6 +230,18 @@ class _Suite:
         _transfer.contiguous(array, _core.describe(array, self.backend), self.backend)
         return None
 
+    def check_replay(self) -> Any:
+        values = _sample(2048)
+        f = jb.wrap(lambda x, shift: (x[::-1].sort() + shift, x.max()), device=self.device)
+        if self.location == HOST or f.explain(self.array(values), 0.0).route != "replay":
+            return NotImplemented
+        # Scratch and results come from `allocate`, and scratch is dropped while the call is still queued.
+        results = [f(self.array(values * step), float(step)) for step in range(20)]
+        for step, (ordered, largest) in enumerate(results):
+            self.expect(ordered, values * step + step, f"replay {step}")
+            self.expect(largest, np.array(values.max() * step), f"replay {step}")
+        return None
+
     def check_threads(self) -> None:
         f = self.wrap(lambda x: x * 2)
 

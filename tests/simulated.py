@@ -229,13 +229,9 @@ class Simulation:
         def after_xla_stream(call):
             return lambda *args: (driver.streams[XLA].run(), jax.block_until_ready(call(*args)))[1]
 
-        simulated = dataclasses.replace(
-            real,
-            view=view,
-            export=export,
-            flat_call=lambda compiled: (call := real.flat_call(compiled)) and after_xla_stream(call),
-            unchecked=lambda compiled: None,
-        )
+        simulated, flat_call = dataclasses.replace(real, view=view, export=export), _compat.callers().flat_call
+        callers = _compat.Callers(lambda c: (call := flat_call(c)) and after_xla_stream(call), lambda compiled: None)
+        monkeypatch.setattr(_compat, "callers", lambda: callers)
         monkeypatch.setattr(_compat, "entry_points", lambda: simulated)
         monkeypatch.setattr(_compat, "xla_stream", lambda device: XLA)
         for module, name in [("_program", "_call_with_trees"), ("_jax_ops", "_copy_as")]:

@@ -188,6 +188,7 @@ class Graphs:
 
     def _cuStreamGetCaptureInfo(self, stream, status, number, graph, tips, data, count):
         _put(graph, stream)
+        ctypes.c_int.from_address(status).value = 1 + self.captures[stream].is_spoiled
 
     def _cuUserObjectCreate(self, out, owner, release, count, flags):
         self._user_object = owner, release

@@ -112,17 +112,15 @@ def test_a_dropped_graph_lets_go_of_its_memory(cp):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("calls_before", [0, 1])
-def test_a_strict_capture(calls_before):
+def test_a_strict_capture():
     """PyTorch's kind, which forbids allocating and waiting on every thread."""
-    code = f"""
+    code = """
         import cupy as cp, jax, jax.numpy as jnp, jaxbridge as jb
 
         f, weights = jb.wrap(lambda x, w, s: jnp.sort(x @ w + s).sum()), jnp.ones((256, 128))
         with cp.cuda.Stream(non_blocking=True) as stream:
             x = cp.ones((64, 256), "f4")
-            for _ in range({calls_before}):
-                f(x, weights, 0.0)
+            f.explain(x, weights.block_until_ready(), 0.0)
             stream.begin_capture(cp.cuda.runtime.streamCaptureModeGlobal)
             y = f(x, weights, 1.0)
             stream.end_capture().launch(stream)

@@ -43,6 +43,7 @@ def test_a_loop_needs_no_garbage_collection(shared):
         gc.enable()
 
 
+@pytest.mark.route("dispatch")
 def test_views_stay_within_their_limit(shared):
     gc.collect()
     f, before = jb.wrap(lambda row: row + 1), jb.stats()["cached_views"]
@@ -68,7 +69,7 @@ def test_routes_stay_within_their_limit(counted):
     assert counted("compiles") == 261
 
 
-def test_caches_die_with_the_function(shared):
+def test_caches_die_with_the_function(shared, route):
     gc.collect()
     before = jb.stats()["cached_views"]
 
@@ -77,13 +78,14 @@ def test_caches_die_with_the_function(shared):
 
     f = jb.wrap(fn)
     f(shared.array(X))
-    assert jb.stats()["cached_views"] == before + 1
+    assert jb.stats()["cached_views"] == before + (route != "replay")
     refs = [weakref.ref(f), weakref.ref(fn)]
     del f, fn
     gc.collect()
     assert ([ref() for ref in refs], jb.stats()["cached_views"]) == ([None, None], before)
 
 
+@pytest.mark.route("dispatch")
 def test_a_large_result_is_xlas_own_memory_and_is_freed_when_dropped(shared, default_device):
     def live():
         arrays = jax.live_arrays(default_device.platform)

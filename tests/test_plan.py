@@ -10,6 +10,7 @@ import pytest
 from libraries import FAST_PATHS, CuPy, NumPy, Simulated, Staged, floats
 
 import jaxbridge as jb
+from jaxbridge import _copyto
 
 X = np.arange(8, dtype=np.float32)
 SPEC = jax.ShapeDtypeStruct((8,), np.float32)
@@ -251,6 +252,9 @@ def test_a_plan_under_transformations_and_debugging_modes():
     with jax.disable_jit():
         jb.wrap(reverse).plan(SPEC).compute(X, out=out)
     NumPy().check(out, reverse(X))
+    scaled = jb.wrap(jnp.multiply).plan(SPEC, 0.0)
+    with jax.enable_x64(True), jax.debug_nans(True):
+        NumPy().check(scaled.compute(X, 2.0), X * 2)
 
 
 def test_every_form_of_function_can_be_planned(own, counted):
@@ -290,3 +294,17 @@ def test_nothing_is_allocated_when_both_are_given(cp):
             plan.compute(x, 2.0, out=out, temp_storage=storage)
     assert (requests, jax.devices("cuda")[0].memory_stats()["num_allocs"]) == ([], in_xla)
     assert all(np.array_equal(out.get(), values * 2) for out in outs)
+
+
+def test_a_call_that_has_begun_to_write_is_not_repeated(monkeypatch):
+    def fill_once(*args, fill=_copyto.fill, filled=[]):  # noqa: B006
+        filled.append(1)
+        if len(filled) == 2:
+            raise MemoryError
+        fill(*args)
+
+    monkeypatch.setattr(_copyto, "fill", fill_once)
+    x = X.copy()
+    with pytest.raises(MemoryError):
+        jb.wrap(lambda x: (x + 1, x + 2)).plan(x).compute(x, out=(x, X.copy()))
+    NumPy().check(x, X + 1)

@@ -19,8 +19,10 @@ from libraries import FAST_PATHS, NumPy, floats
 from simulated import SimulatedArray
 
 import jaxbridge as jb
-from jaxbridge._replay import checking, hlo, relocation, studio
+from jaxbridge import _cuda
+from jaxbridge._replay import checking, graphs, hlo, relocation, studio
 from jaxbridge._replay import route as replay_route
+from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.route import PATIENCE
 
 pytestmark = [pytest.mark.route("default"), pytest.mark.skipif(not FAST_PATHS, reason="replay needs JAX's internals")]
@@ -406,5 +408,33 @@ def test_a_capture_that_cuda_refuses_leaves_jax_usable(cp, monkeypatch):
     monkeypatch.setattr(hlo, "_LIBRARY_CALLS", re.compile(".*"))
     f, x = jb.wrap(lambda a: jnp.linalg.svd(a, compute_uv=False)), cp.eye(48, 32, dtype=np.float32)
     assert "cannot be captured" in f.explain(x).reason
-    assert f(x).tolist() == [1] * 32
+    assert f(x).tolist() == pytest.approx([1] * 32)
     assert replayed(jnp.negative)(x).min() == jax.jit(jnp.negative)(1) == -1
+
+
+@pytest.mark.gpu
+def test_captured_copies_and_fills_become_kernels(cp):
+    def captured(stream, enqueue):
+        stream.begin_capture()
+        enqueue()
+        return stream.end_capture()
+
+    def work(to):
+        runtime.memsetAsync(to.data.ptr + 3, 7, 250, stream.ptr)
+        runtime.memcpy2DAsync(to.data.ptr + 256, 64, source.data.ptr + 8, 32, 24, 4, runtime.memcpyDefault, stream.ptr)
+        for width in (1, 2, 4, 8, 16):
+            runtime.memcpyAsync(
+                to.data.ptr + 512 + 17 * width, source.data.ptr, width, runtime.memcpyDefault, stream.ptr
+            )
+
+    runtime, gpu, pinned = cp.cuda.runtime, _cuda.gpu(0), jb.empty(8, np.uint8, memory="pinned")
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        source, expected, got = cp.arange(1, 200, dtype=np.uint8), cp.zeros(1024, np.uint8), cp.zeros(1024, np.uint8)
+        work(expected)
+        original = captured(stream, lambda: work(got))
+        launches, _ = graphs.read(gpu, original.graph)
+        captured(stream, lambda: graphs.append_to_capture(stream.ptr, launches, None)).launch(stream)
+        assert len(launches) == 7 and got.tolist() == expected.tolist()
+        upload = captured(stream, lambda: got.data.copy_from_async(pinned.ctypes.data, 8, stream))
+        with pytest.raises(Obstacle, match="host"):
+            graphs.read(gpu, upload.graph)

@@ -371,3 +371,13 @@ def test_many_threads_on_one_function(lib, counted):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert (counted("calls"), counted("compiles")) == (800, 3)
+
+
+def test_keys_of_two_generators_with_one_layout_are_told_apart(lib):
+    def fn(key, x):
+        return x + jax.random.bits(jax.random.fold_in(key, 1), x.shape, np.uint8)
+
+    f = jb.wrap(fn)
+    for impl in ("rbg", "unsafe_rbg", "rbg"):
+        key = jax.random.key(3, impl=impl)
+        lib.check(f(key, lib.array(X)), jax.jit(fn)(key, X))

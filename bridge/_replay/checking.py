@@ -12,6 +12,8 @@ from jaxbridge._dispatch import DispatchRoute
 from jaxbridge._errors import BridgeCaptureError, BridgeExecutionError
 from jaxbridge._replay.route import ReplayRoute
 
+_finfo: Any = jnp.finfo
+
 
 class CheckedRoute(_core.Route):
     """`reference` must change no input."""
@@ -52,7 +54,7 @@ def compare(got: np.ndarray, expected: np.ndarray) -> str | None:
     else:
         wide_got, wide = got.astype(np.complex128), expected.astype(np.complex128)
         scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
-        tolerance = float(jnp.finfo(expected.dtype).eps) ** 0.5 * scale
+        tolerance = float(_finfo(expected.dtype).eps) ** 0.5 * scale
         wrong = ~np.isclose(wide_got, wide, rtol=0, atol=tolerance, equal_nan=True)
     if not wrong.any():
         return None

@@ -4,24 +4,25 @@ These calls go through ctypes, at a fixed version of the driver's interface: cud
 names different arguments. The graph's GPU must be current throughout.
 """
 
+import bisect
 import ctypes
 import dataclasses
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint
 from ctypes import c_uint64 as Handle
 from typing import Any
 
 from jaxbridge import _core, _driver
 from jaxbridge._driver import call_raw
-from jaxbridge._errors import BridgeDriverError
+from jaxbridge._errors import BridgeCaptureError, BridgeDriverError
 from jaxbridge._replay import kernels
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.relocation import Kernel, Region
 
 _KERNEL, _COPY, _FILL, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 5, 10, 11
 _DEVICE_MEMORY, _UNIFIED_MEMORY = 2, 4
-_SET_DEPENDENCIES, _INVALID_VALUE = 1, 1
+_SET_DEPENDENCIES, _INVALID_VALUE, _CAPTURING = 1, 1, 1
 
 
 class KernelParams(ctypes.Structure):
@@ -66,6 +67,14 @@ def destroy(graph: int) -> None:
     call_raw("cuGraphDestroy", graph)
 
 
+def host_memory() -> Callable[[int], bool]:
+    """Whether the host could read an address, when this was called."""
+    with open("/proc/self/maps", "rb") as lines:
+        spans = [fields[0].split(b"-") for fields in map(bytes.split, lines) if fields[1].startswith(b"r")]
+    edges = [int(edge, 16) for span in spans for edge in span]
+    return lambda address: bisect.bisect(edges, address) % 2 == 1
+
+
 def read(gpu: _core.Gpu, graph: int) -> tuple[list[Kernel], list[Region]]:
     """Its work as kernels, each after those that it depends on; and the memory that it allocates for itself."""
     (nodes,) = _listed("cuGraphGetNodes", graph, columns=1)
@@ -74,7 +83,7 @@ def read(gpu: _core.Gpu, graph: int) -> tuple[list[Kernel], list[Region]]:
         before[second].append((first, data))
     order = graphlib.TopologicalSorter({node: [first for first, _ in edges] for node, edges in before.items()})
     launches: list[Kernel] = []
-    workspaces = []
+    workspaces, is_on_host = [], host_memory()
     # What waiting for each node comes to, once the nodes that launch nothing are gone.
     stands_for: dict[int, list[int]] = {}
     for node in order.static_order():
@@ -87,7 +96,8 @@ def read(gpu: _core.Gpu, graph: int) -> tuple[list[Kernel], list[Region]]:
                 workspaces.append(Region(allocation.address, allocation.nbytes))
         else:
             stands_for[node] = [len(launches)]
-            launches.append(dataclasses.replace(_as_kernel(gpu, node, kind), after=tuple(sorted(after.items()))))
+            kernel = _as_kernel(gpu, node, kind, is_on_host)
+            launches.append(dataclasses.replace(kernel, after=tuple(sorted(after.items()))))
     return launches, workspaces
 
 
@@ -106,7 +116,7 @@ def _get(query: str, node: int, kind: Any) -> Any:
     return value
 
 
-def _as_kernel(gpu: _core.Gpu, node: int, kind: int) -> Kernel:
+def _as_kernel(gpu: _core.Gpu, node: int, kind: int, is_on_host: Callable[[int], bool]) -> Kernel:
     if kind == _KERNEL:
         return _read_kernel(node)
     if kind == _FILL:
@@ -117,8 +127,10 @@ def _as_kernel(gpu: _core.Gpu, node: int, kind: int) -> Kernel:
         raise Obstacle(f"it gives the GPU something other than kernels and copies (graph node type {kind})")
     copy = _get("cuGraphMemcpyNodeGetParams", node, _CopyParams)
     sides = copy.to, copy.source
-    if copy.depth != 1 or any(side.memory not in (_DEVICE_MEMORY, _UNIFIED_MEMORY) or side.z for side in sides):
+    if any(side.memory not in (_DEVICE_MEMORY, _UNIFIED_MEMORY) or is_on_host(side.device) for side in sides):
         raise Obstacle("it copies to or from the host")
+    if copy.depth != 1 or any(side.z for side in sides):
+        raise Obstacle("it makes a three-dimensional copy")
     to, start = (side.device + side.y * side.pitch + side.x for side in sides)
     return kernels.copy(gpu, to, start, copy.nbytes, copy.rows, (copy.to.pitch, copy.source.pitch))
 
@@ -179,6 +191,10 @@ def append_to_capture(stream: int, launches: Sequence[Kernel], owner: object) ->
     """Add kernels to what a stream is capturing, which then keeps `owner` alive."""
     status, count, outer, tips, edges, child = c_int(), c_size_t(), Handle(), Handle(), Handle(), Handle()
     call_raw("cuStreamGetCaptureInfo", stream, byref(status), 0, byref(outer), byref(tips), byref(edges), byref(count))
+    if status.value != _CAPTURING:
+        raise BridgeCaptureError(
+            "The stream's capture has been spoiled. If its mode is global, record the function first, with explain."
+        )
     graph, _ = build(launches)
     try:
         _keep_alive(outer.value, owner)

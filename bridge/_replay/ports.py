@@ -99,8 +99,7 @@ class Ports:
             self._width += 2
             return inlet(Entry.NUMBER if argument.role is Role.SCALAR else Entry.BYTES, word=self._width - 2)
         if argument.role is Role.JAX:
-            unwrap = None if _dtypes.is_numeric(argument.dtype) else _compat.key_reader()
-            return inlet(Entry.JAX_ARRAY, unwrap=unwrap, must_copy=intake.always_copies and intake.donated)
+            return inlet(Entry.JAX_ARRAY, must_copy=intake.always_copies and intake.donated)
         is_key = heir >= 0 and not _dtypes.is_numeric(self._dispatch.program.out_types[heir].dtype)
         return inlet(
             Entry.MEMORY,
@@ -151,5 +150,5 @@ def _block(parts: Sequence[tuple[int, int]]) -> tuple[list[tuple[int, int]], int
 
 
 def _as_key(gpu: _core.Gpu, make: Callable[..., Any], memory: Buffer, stream: _core.Stream) -> Any:
-    lent = memory.with_owner(_cuda.Loan(memory, stream, None))
+    lent = memory.with_owner(_cuda.Loan(gpu, memory, stream, None))
     return make(lent, functools.partial(gpu.order, stream.handle()))

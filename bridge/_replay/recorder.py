@@ -14,7 +14,7 @@ import numpy as np
 from jaxbridge import _core, _cuda, _driver, _dtypes, _memory
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
 from jaxbridge._errors import quoted
-from jaxbridge._program import Program, compile_options
+from jaxbridge._program import Program
 from jaxbridge._replay import hlo, relocation, studio, twin
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.recording import Recording
@@ -116,7 +116,7 @@ class Recorder:
 
     def _compile_twin(self, donors: dict[int, int]) -> Twin:
         module = twin.make_twin(self._blueprint.module, donors)
-        executable = studio.on(self._gpu).compile(module, self._blueprint.options | compile_options())
+        executable = studio.on(self._gpu).compile(module, self._blueprint.options)
         analysis = hlo.analyse(executable.hlo_modules()[0].to_string(), twin.MARKER)
         fresh = [index for index, model in enumerate(self.results) if model.nbytes and index not in donors]
         if analysis.aliases != donors | {index: at for at, index in enumerate(fresh, len(self.kept))}:

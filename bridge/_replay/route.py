@@ -1,10 +1,9 @@
 """The replay route's policy: when to record, and the slow ways of a replayed call."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from jaxbridge import _core, _cuda, _driver, _making, _memory, _program, _strided, _transfer
+from jaxbridge import _core, _cuda, _driver, _making, _memory, _strided, _transfer
 from jaxbridge._backend import HOST, Backend
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import STAGING
@@ -92,7 +91,7 @@ class ReplayRoute(_core.Replay):
 
     def _record(self, must: bool) -> None:
         recorder = self._recorder
-        with _cuda.entered(self._gpu), self._sparing_captures():
+        with _cuda.entered(self._gpu), _driver.relaxed():
             recorder.analyse()
             if not must:
                 self._check_that_it_pays()
@@ -100,11 +99,6 @@ class ReplayRoute(_core.Replay):
         if not self.is_installed:
             self._ports = ports
             self.install(**ports.settings)
-
-    def _sparing_captures(self) -> AbstractContextManager[None]:
-        libraries = [a.library for a in self.dispatch.arguments if a.location == self._gpu.ordinal]
-        is_capturing = any(_cuda.is_capturing(b, self._gpu.ordinal) for b in {self._home, *libraries} if b is not None)
-        return _program.beside_capture() if is_capturing else nullcontext()
 
     def _check_that_it_pays(self) -> None:
         recorder, intakes = self._recorder, self.dispatch.intakes
@@ -136,7 +130,8 @@ class ReplayRoute(_core.Replay):
     def retries(self, error: Exception, is_first: bool) -> bool:
         if isinstance(error, BridgeCaptureError) and self.is_installed:
             return False
-        return self.dispatch.retries(error, is_first)
+        # An `out` that has been written may be an input.
+        return self.dispatch.retries(error, is_first and not self._destinations.outs)
 
     def may_fall_back(self) -> bool:
         return not self._insists

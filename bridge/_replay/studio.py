@@ -4,7 +4,6 @@ Its stream carries nobody else's work, so nobody else's is captured. It allocate
 that a library asks for during a capture shows in the graph, with its size.
 """
 
-import bisect
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -131,7 +130,7 @@ class Studio:
     @staticmethod
     def interpreter(constant_bytes: float, used: Sequence[Region]) -> Callable[[int], Meaning]:
         """What words mean. `used` is the memory of the takes, some of which has been freed."""
-        starts, ends = _readable_host_memory()
+        is_on_host = graphs.host_memory()
 
         @functools.cache
         def meaning(word: int) -> Meaning:
@@ -142,16 +141,9 @@ class Studio:
             if (found := _driver.allocation_at(word)) is not None:
                 is_constant = not found.is_pinned and found.end - word <= constant_bytes + _PADDING
                 return Meaning.CONSTANT if is_constant else Meaning.SHARED
-            index = bisect.bisect(starts, word) - 1
-            return Meaning.HOST if index >= 0 and word < ends[index] else Meaning.NOTHING
+            return Meaning.HOST if is_on_host(word) else Meaning.NOTHING
 
         return meaning
-
-
-def _readable_host_memory() -> tuple[list[int], list[int]]:
-    with open("/proc/self/maps", "rb") as lines:
-        spans = [fields[0].split(b"-") for fields in map(bytes.split, lines) if fields[1].startswith(b"r")]
-    return [int(start, 16) for start, _ in spans], [int(end, 16) for _, end in spans]
 
 
 @functools.cache

@@ -157,7 +157,7 @@ cdef class Dispatch(Route):
             except Exception as error:
                 if self.lost_cached_input(leaves, inputs):
                     return self.execute(leaves, buffers, streams, shuttle)
-                outputs = self.execute_checked(*self.mend(error, leaves, inputs))
+                outputs = self.mend(error, leaves, inputs)
             results = self.deliver(outputs, streams, donors, shuttle)
             return results[0] if self.unflatten is None else self.unflatten(results)
         except BaseException:

@@ -11,6 +11,7 @@ cdef object FUNCTION = _kinds.Role.FUNCTION
 cdef object TRACER = _kinds.Role.TRACER
 cdef object kind_of = _kinds.kind_of
 cdef dict kinds = _registry.resolved_types
+cdef tuple NO_STATICS = ((), ())
 cdef list generation = _registry.generation
 
 
@@ -30,9 +31,15 @@ cdef class Caller:
     arguments among the leaves.
     """
     cdef dict _routes, _splits
+    # Loops repeat a signature, and an object that has been hashed once is quicker to look up.
+    cdef bytes _latest_key
+    cdef public bint _has_no_statics
 
     def __cinit__(self):
-        self._routes, self._splits = {}, {}
+        self._routes, self._splits, self._latest_key = {}, {}, b""
+
+    cdef int64_t _config(self) except -1:
+        return current_config()
 
     cdef object _call(self, tuple args, dict kwargs, tuple extras):
         cdef list leaves = [], buffers = []
@@ -69,7 +76,7 @@ cdef class Caller:
         cdef int64_t config_id
         if not started:
             self._start()
-        config_id = current_config()
+        config_id = self._config()
         if config_id == 0:
             return None
         try:
@@ -95,6 +102,8 @@ cdef class Caller:
 
     cdef tuple _split(self, tuple args, dict kwargs):
         """The positions and names of this call's static arguments."""
+        if self._has_no_statics:
+            return NO_STATICS
         form = (len(args), *kwargs) if kwargs else len(args)
         split = self._splits.get(form)
         if split is None:
@@ -138,7 +147,12 @@ cdef class Caller:
                 if role is FOREIGN or role is GUEST:
                     buffer = self._read_array(leaf, kind, &words)
                 elif role is JAX:
-                    aval, sharding, committed = jax_read(leaf)
+                    array = leaf
+                    # A key works its own type and sharding out anew each time, which takes longer than a call.
+                    if type(leaf) is jax_key_type:
+                        generator, array = jax_open_key(leaf)
+                        push(&words, token_of(generator))
+                    aval, sharding, committed = jax_read(array)
                     push(&words, token_of(aval))
                     push(&words, token_of(sharding) << 1 | <bint>committed)
                 elif role is FUNCTION:
@@ -160,7 +174,7 @@ cdef class Caller:
                     push(&words, kind[1])
                     buffers.append(self._read_array(leaf, kind, &words))
                     leaves.append(leaf)
-            key = PyBytes_FromStringAndSize(<char*>words.data, words.size * sizeof(int64_t))
+            key = self._latest_key = pack(&words, self._latest_key)
         finally:
             close_words(&words)
         # A type is not known to be a leaf until it has been read once.
@@ -174,7 +188,7 @@ cdef class Caller:
         cdef Buffer buffer
         cdef int axis
         if kind[0] is FOREIGN:
-            buffer = describe(leaf, kind[2])
+            buffer = (<FieldReader>kind[3]).read(leaf) if type(kind[3]) is FieldReader else describe(leaf, kind[2])
         else:
             buffer, backend = self._adopt(leaf)
             push(words, token_of(backend))
@@ -214,8 +228,15 @@ cdef class Function(Caller):
 cdef class Computation(Caller):
     cdef public bint _has_one_result
 
+    cdef int64_t _config(self) except -1:
+        # A plan is compiled, so JAX's settings no longer matter.
+        return is_untransformed()
+
+    # A plain method is quicker to call. Python reads its signature from the docstring.
+    @cython.binding(False)
     def compute(self, /, *args, out=None, temp_storage=None, **kwargs):
-        """Run the function on arrays of the plan's signature, and return its results.
+        """compute($self, /, *args, out=None, temp_storage=None, **kwargs)\n--\n
+        Run the function on arrays of the plan's signature, and return its results.
 
         Args:
             out: Arrays to write the results into, shaped like `out_specs`. Where one is None, a new one is made.

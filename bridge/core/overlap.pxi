@@ -1,5 +1,8 @@
 # Which of a call's arrays may share memory.
 
+cdef enum:
+    FEW_SPANS = 32
+
 cdef struct Span:
     uintptr_t low, high
     Py_ssize_t index
@@ -19,7 +22,8 @@ cpdef bint meet(Buffer a, Buffer b) noexcept:
 
 cpdef set overlapping(list buffers):
     """The indices of those whose range of addresses meets another's; None if there are none. None is skipped."""
-    cdef Span* spans = <Span*>zeroed(len(buffers) * sizeof(Span))
+    cdef Span few[FEW_SPANS]
+    cdef Span* spans = <Span*>zeroed(len(buffers) * sizeof(Span)) if len(buffers) > FEW_SPANS else &few[0]
     cdef Py_ssize_t index, count = 0, furthest = 0
     cdef set found = None
     cdef Buffer buffer
@@ -30,6 +34,8 @@ cpdef set overlapping(list buffers):
                 spans[count].low, spans[count].high = buffer.span()
                 spans[count].index = index
                 count += 1
+        if count == 2 and (spans[0].high <= spans[1].low or spans[1].high <= spans[0].low):
+            return None
         qsort(spans, count, sizeof(Span), by_start)
         for index in range(1, count):
             if spans[index].low < spans[furthest].high:
@@ -39,5 +45,6 @@ cpdef set overlapping(list buffers):
             if spans[index].high > spans[furthest].high:
                 furthest = index
     finally:
-        PyMem_Free(spans)
+        if spans != few:
+            PyMem_Free(spans)
     return found

@@ -17,12 +17,11 @@ cpdef enum Egress:
 cdef class Inlet:
     """`model` is the layout that the program reads, and `word` is where a value goes in the address table.
 
-    `unwrap`, for a PRNG key, gives its array of words. `heir` is the result that overwrites it, or -1.
+    `heir` is the result that overwrites it, or -1.
     """
     cdef Entry entry
     cdef Py_ssize_t index, region, word, heir
     cdef Buffer model
-    cdef object unwrap
     cdef bint must_copy, may_bequeath
     cdef int number_code
     # A JAX array that a stream has waited for already, and its memory.
@@ -32,10 +31,10 @@ cdef class Inlet:
 
     def __init__(
         self, Entry entry, *, Py_ssize_t index, Py_ssize_t region, Buffer model, Py_ssize_t heir, Py_ssize_t word=-1,
-        unwrap=None, bint must_copy=False, bint may_bequeath=False,
+        bint must_copy=False, bint may_bequeath=False,
     ):
         self.entry, self.index, self.region, self.model, self.heir, self.word = entry, index, region, model, heir, word
-        self.unwrap, self.must_copy, self.may_bequeath = unwrap, must_copy, may_bequeath
+        self.must_copy, self.may_bequeath = must_copy, may_bequeath
         self.number_code = ord(model.dtype.kind)
 
     cdef Buffer read_jax(self, array, Stream stream):

@@ -200,7 +200,7 @@ cdef class Replay(Route):
         return results
 
     cdef Buffer read_jax(self, Inlet inlet, leaf, Errand errand):
-        array = leaf if inlet.unwrap is None else inlet.unwrap(leaf)
+        array = jax_open_key(leaf)[1] if type(leaf) is jax_key_type else leaf
         if not errand.is_captured:
             return inlet.read_jax(array, errand.stream)
         # A capture cannot wait for other work, so the host does.

@@ -38,6 +38,13 @@ cdef int grow(Words* words) except -1:
     return 0
 
 
+cdef inline bytes pack(Words* words, bytes likely):
+    cdef Py_ssize_t size = words.size * sizeof(int64_t)
+    if len(likely) == size and memcmp(<char*>likely, words.data, size) == 0:
+        return likely
+    return PyBytes_FromStringAndSize(<char*>words.data, size)
+
+
 # Equal values get equal tokens. A token is never reissued, so forgetting one only costs a rebuilt route.
 cdef dict tokens = {}
 cdef int64_t tokens_issued = 0
@@ -92,3 +99,11 @@ cpdef int64_t current_config() except -1:
         return 0
     entry = recent_config = (context, values, token_by_value(config))
     return entry[2]
+
+
+cdef bint is_untransformed() except -1:
+    """As `current_config() != 0`, but quicker. The first of the watched settings is the trace."""
+    if jax_config_watch is not None and recent_config is not None:
+        if jax_config_watch[1][0].value is recent_config[1][0]:
+            return True
+    return current_config() != 0

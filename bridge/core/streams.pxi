@@ -157,7 +157,7 @@ cdef class Gpu:
             )
         return stream
 
-    cdef uintptr_t compute_stream(self) except? 1:
+    cpdef uintptr_t compute_stream(self) except? 1:
         find = self.find_xla_stream
         if find is not None:
             self.xla_stream = find()
