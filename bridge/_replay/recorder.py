@@ -1,7 +1,6 @@
 """From a program to its recording, in three steps that are each taken once: analyse, compile the twin, capture."""
 
 import functools
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,17 +12,14 @@ import numpy as np
 
 from jaxbridge import _core, _cuda, _driver, _dtypes, _memory
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
-from jaxbridge._errors import quoted
 from jaxbridge._program import Program
 from jaxbridge._replay import hlo, relocation, studio, twin
-from jaxbridge._replay.obstacle import Obstacle
+from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
 from jaxbridge._replay.recording import Recording
 
 T = TypeVar("T")
 
 LAUNCH_LIMIT = 10_000
-
-_log = logging.getLogger("jaxbridge")
 
 
 def rounded(nbytes: int) -> int:
@@ -46,13 +42,10 @@ def _step(method: Callable[["Recorder"], T]) -> Callable[["Recorder"], T]:
         with self._lock:
             if self.obstacle is None and method not in self._results:
                 try:
-                    with _cuda.entered(self._gpu), _driver.relaxed():
+                    with failures_as_obstacles(), _cuda.entered(self._gpu), _driver.relaxed():
                         self._results[method] = method(self)
                 except Obstacle as obstacle:
                     self.obstacle = str(obstacle)
-                except Exception as error:
-                    self.obstacle = f"recording it failed ({quoted(error)})"
-                    _log.warning("A function takes dispatch, because %s.", self.obstacle)
             if self.obstacle is not None:
                 self._results.clear()
                 raise Obstacle(self.obstacle)
@@ -89,7 +82,7 @@ class Recorder:
         if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
             words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
             shape, dtype = words.shape, words.dtype
-        if not isinstance(dtype, np.dtype) or not _dtypes.is_numeric(dtype) or not _dtypes.crosses_dlpack(dtype):
+        if not _dtypes.crosses_dlpack(dtype):
             raise Obstacle(f"an argument or a result has dtype {dtype}, which only JAX can lay out")
         return _memory.dense(1, shape, dtype, self._gpu.ordinal, None)
 

@@ -1,5 +1,6 @@
 """The replay route's policy: when to record, and the slow ways of a replayed call."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxbridge._dtypes import is_numeric
 from jaxbridge._errors import BridgeBufferError, BridgeCaptureError, BridgeValueError, naming
 from jaxbridge._intake import Crossing
 from jaxbridge._replay import graphs, relocation
-from jaxbridge._replay.obstacle import Obstacle
+from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
 from jaxbridge._replay.ports import Ports, home_of, travels_with_launch
 from jaxbridge._replay.recorder import recorder_of
 
@@ -48,7 +49,7 @@ class ReplayRoute(_core.Replay):
         self.dispatch, self._destinations, self._insists = dispatch, destinations, insists
         self._recorder, self._is_eager = recorder_of(dispatch.program, self._gpu), eager or insists
         self._ports: Ports | None = None
-        self._has_waited = False
+        self._has_waited, self._deciding = False, threading.RLock()
         self.blame, self.rebuild = dispatch.blame, dispatch.rebuild
         super().__init__(
             function=dispatch.name,
@@ -80,9 +81,10 @@ class ReplayRoute(_core.Replay):
 
     def decide(self, must: bool = False) -> bool:
         """Record now if that is sound and, unless it `must`, pays. Returns whether calls are replayed."""
-        if not self.is_installed:
+        with self._deciding:
             try:
-                self._record(must or self._is_eager)
+                if not self.is_installed:
+                    self._record(must or self._is_eager)
             except Obstacle as obstacle:
                 self.dispatch.reason = str(obstacle)
                 if self._insists:
@@ -95,10 +97,10 @@ class ReplayRoute(_core.Replay):
             recorder.analyse()
             if not must:
                 self._check_that_it_pays()
-            ports = Ports(self.dispatch, recorder, recorder.record(), self._destinations)
-        if not self.is_installed:
-            self._ports = ports
-            self.install(**ports.settings)
+            recording = recorder.record()
+            with failures_as_obstacles():
+                self._ports = Ports(self.dispatch, recorder, recording, self._destinations)
+        self.install(**self._ports.settings)
 
     def _check_that_it_pays(self) -> None:
         recorder, intakes = self._recorder, self.dispatch.intakes

@@ -95,15 +95,21 @@ class Studio:
     def _capture(self, executable: Any, parameters: Sequence[Buffer]) -> tuple[int, Region]:
         views, capture = self._views(parameters), _core.Capture(_driver.addresses(_core.CAPTURE_FUNCTIONS))
         done: Future[None] = Future()
+        is_over = threading.Event()
+
+        def close() -> None:
+            capture.close()
+            is_over.set()
 
         def execute() -> None:
             try:
                 with _cuda.entered(self._gpu), _driver.relaxed():
-                    _compat.execute_and_wait(executable, views, capture.close)
+                    _compat.execute_and_wait(executable, views, close)
             except BaseException as error:
                 done.set_exception(error)
             else:
                 done.set_result(None)
+            is_over.set()
             capture.wake()
 
         # XLA waits for ever if it waits for a capturing stream, so this thread is not the one to execute.
@@ -111,10 +117,10 @@ class Studio:
         try:
             threading.Thread(target=execute, name="jaxbridge-recorder", daemon=True).start()
             capture.pause_python()
-            failure = done.exception(_PATIENCE_SECONDS)
-        except TimeoutError:
-            self._is_stuck = True
-            raise Obstacle("it waits for the GPU as it runs") from None
+            if not is_over.wait(_PATIENCE_SECONDS):
+                self._is_stuck = True
+                raise Obstacle("it waits for the GPU as it runs")
+            failure = done.exception()
         finally:
             status, graph, *scratch = capture.disarm()
         if graph and (status or failure):

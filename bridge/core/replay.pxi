@@ -146,9 +146,9 @@ cdef class Replay(Route):
             for index in range(self.graph.width):
                 push(&table, 0)
             errand.table = table.data
-            if not errand.is_captured:
-                lane = self.graph.hire(errand.stream)
             try:
+                if not errand.is_captured:
+                    lane = self.graph.hire(errand.stream)
                 results = self.find_memory(leaves, buffers, errand, lane)
             except MemoryError:
                 if errand.is_captured or not self.may_fall_back():
