@@ -8,6 +8,7 @@ import libraries
 import pytest
 from deferred import DEFERRED_BACKEND, QUEUE
 from simulated import Simulation
+from simulated_graphs import real_releases_postponed
 
 import jaxbridge as jb
 from jaxbridge import _cuda, _memory, _registry
@@ -112,13 +113,16 @@ def deferred(register):
 
 
 @pytest.fixture
-def simulation(monkeypatch, default_device):
+def simulation(default_device):
     """Two simulated GPUs, the first of them JAX's default device."""
-    simulation = Simulation(monkeypatch)
-    jax.config.update("jax_default_device", simulation.devices[0])
-    yield simulation
-    gc.collect()
-    simulation.close()
+    with real_releases_postponed(), pytest.MonkeyPatch.context() as monkeypatch:
+        simulation = Simulation(monkeypatch)
+        jax.config.update("jax_default_device", simulation.devices[0])
+        yield simulation
+        gc.collect()
+        simulation.close()
+    for release in simulation.postponed:
+        release()
 
 
 @pytest.fixture(params=["simulated", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -128,8 +132,9 @@ def gpu_lib(request, default_device):
 
 
 @pytest.fixture
-def pinned_limit(monkeypatch):
+def pinned_limit():
     """`pinned_limit(mib)` gives the test a pool of its own."""
+    monkeypatch = pytest.MonkeyPatch()
 
     def limit(mib):
         monkeypatch.setenv("JAXBRIDGE_PINNED_LIMIT_MIB", str(mib))
@@ -137,7 +142,8 @@ def pinned_limit(monkeypatch):
         for gpu in _cuda.gpus_in_use():
             gpu.drop_caches()
 
-    return limit
+    yield limit
+    monkeypatch.undo()
 
 
 def _library_fixture(names):

@@ -207,8 +207,9 @@ class Simulation:
         # A real driver's objects must not reach this one, nor the reverse.
         gc.collect()
         self.is_closed, self.stream = False, OWN
+        self.postponed = []
         for module, name in [(_cuda, "Event"), (_memory, "DriverMemory")]:
-            monkeypatch.setattr(module, name, self._confined(getattr(module, name)))
+            monkeypatch.setattr(module, name, self._confined(getattr(module, name), monkeypatch))
         self.driver = driver = Driver()
         self.devices = dict(enumerate(jax.devices("cpu")[2:]))
         ordinals = {device: ordinal for ordinal, device in self.devices.items()}
@@ -255,8 +256,10 @@ class Simulation:
         )
         self._unregister = jb.register_backend(self.backend)
 
-    def _confined(self, cls):
-        return type(cls.__name__, (cls,), {"__del__": lambda instance: self.is_closed or cls.__del__(instance)})
+    def _confined(self, cls, monkeypatch):
+        release = cls.__del__
+        monkeypatch.setattr(cls, "__del__", lambda real: self.postponed.append(functools.partial(release, real)))
+        return type(cls.__name__, (cls,), {"__del__": lambda instance: self.is_closed or release(instance)})
 
     def _allocate(self, shape, dtype, device):
         nbytes = int(np.prod(shape)) * dtype.itemsize

@@ -3,12 +3,14 @@
 That kernel runs the real twin on the CPU. It first spoils the memory that it may write, so that sharing shows.
 """
 
+import contextlib
 import copy
 import ctypes
 import functools
 import itertools
 import re
 import struct
+import threading
 import types
 from ctypes import c_uint64
 
@@ -16,7 +18,7 @@ import jax
 import numpy as np
 from deferred import bytes_at
 
-from jaxbridge import _compat, _core, _driver
+from jaxbridge import _compat, _core, _cuda, _driver
 from jaxbridge._replay import graphs, hlo, recording, studio, twin
 from jaxbridge._replay.relocation import Kernel, Region
 
@@ -259,6 +261,21 @@ class Studio(studio.Studio):
         return graph, Region(scratch, nbytes)
 
 
+@contextlib.contextmanager
+def real_releases_postponed():
+    """A real GPU's graphs are released on a thread, which must not meet the simulated driver."""
+    resume = threading.Event()
+    for gpu in _cuda.gpus_in_use():
+        has_stopped = threading.Event()
+        with _cuda.entered(gpu):
+            recording.undertaker(gpu).jobs.put(lambda has_stopped=has_stopped: has_stopped.set() or resume.wait())
+        has_stopped.wait()
+    try:
+        yield
+    finally:
+        resume.set()
+
+
 def install_replay(simulation, monkeypatch):
     def undertaker(gpu):
         jobs = types.SimpleNamespace(put=lambda job: simulation.is_closed or job())
@@ -276,4 +293,6 @@ def install_replay(simulation, monkeypatch):
     monkeypatch.setattr(_driver, "raw_function", functools.cache(_driver.raw_function.__wrapped__))
     monkeypatch.setattr(studio, "_studio", functools.cache(functools.partial(Studio, simulation)))
     monkeypatch.setattr(recording, "undertaker", undertaker)
+    # The one kernel runs the whole twin, wherever the CPU's compiler has put the marker.
+    monkeypatch.setattr(hlo, "_check_schedule", lambda *args: None)
     monkeypatch.setattr(_compat, "key_maker", key_maker)

@@ -264,7 +264,10 @@ def test_every_form_of_function_can_be_planned(own, counted):
             return reverse(x)
 
     jitted = jax.jit(reverse)
-    for f in (*map(jb.wrap, (jitted, jitted.lower(X).compile(), jax.export.export(jitted)(SPEC))), Scaler().apply):
+    for f in (
+        *map(jb.wrap, (jitted, jitted.lower(X).compile(), jax.export.export(jitted, platforms=("cpu", "cuda"))(SPEC))),
+        Scaler().apply,
+    ):
         plan, out = f.plan(SPEC), own.array(X)
         plan.compute(own.array(X), out=out, temp_storage=storage_for(own, plan))
         own.check(out, reverse(X))

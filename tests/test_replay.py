@@ -147,8 +147,8 @@ def test_keys_change_without_a_new_recording(gpu_lib, counted, donate):
 
 def test_jax_arrays_among_the_arguments(gpu_lib):
     f, x, weights = replayed(jnp.multiply), gpu_lib.array(X), jnp.asarray(TABLE) + 0
-    for own in (weights, weights, weights + 1, weights):
-        gpu_lib.check(f(x, own), X * np.array(own.tolist(), np.float32))
+    for shift in (0, 0, 1, 0):
+        gpu_lib.check(f(x, weights + shift if shift else weights), X * (TABLE + shift))
     # Having been read, it can still be donated, and is then missed.
     jax.jit(jnp.negative, donate_argnums=0)(weights)
     with pytest.raises(jb.BridgeError, match="deleted"):
@@ -435,6 +435,7 @@ def test_captured_copies_and_fills_become_kernels(cp):
         launches, _ = graphs.read(gpu, original.graph)
         captured(stream, lambda: graphs.append_to_capture(stream.ptr, launches, None)).launch(stream)
         assert len(launches) == 7 and got.tolist() == expected.tolist()
-        upload = captured(stream, lambda: got.data.copy_from_async(pinned.ctypes.data, 8, stream))
+        copy = got.data.ptr, pinned.ctypes.data, 8, runtime.memcpyDefault, stream.ptr
+        upload = captured(stream, lambda: runtime.memcpyAsync(*copy))
         with pytest.raises(Obstacle, match="host"):
             graphs.read(gpu, upload.graph)

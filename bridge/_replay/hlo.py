@@ -92,9 +92,7 @@ def analyse(text: str, marker: str | None = None) -> Analysis:
             _check(instruction)
     _check_boundary(header)
     if marker is not None:
-        work = [i for i in computations[entry] if i.opcode == "fusion-done" or not i.launches_nothing]
-        if "is_scheduled=true" not in header or not work or work[-1].target != marker:
-            raise Obstacle("XLA schedules some of its work after the end of the recording")
+        _check_schedule(header, computations[entry], marker)
     operations, launches = (_count(computations, entry, unrolled) for unrolled in (False, True))
     return Analysis(operations, launches, _aliases(header), _constant_bytes(instructions))
 
@@ -143,6 +141,12 @@ def _check(instruction: _Instruction) -> None:
         raise Obstacle("it keeps an array outside the GPU's ordinary memory")
     if "<=" in instruction.shape:
         raise Obstacle("it has a shape that depends on the data")
+
+
+def _check_schedule(header: str, entry: list[_Instruction], marker: str) -> None:
+    work = [i for i in entry if i.opcode == "fusion-done" or not i.launches_nothing]
+    if "is_scheduled=true" not in header or not work or work[-1].target != marker:
+        raise Obstacle("XLA schedules some of its work after the end of the recording")
 
 
 def _check_boundary(header: str) -> None:
