@@ -183,6 +183,8 @@ import cupy, jax, jaxbridge, numpy
 from programs import PROGRAMS
 
 wrap, array = (jaxbridge.wrap, cupy.asarray) if sys.argv[1] == "jaxbridge" else (jax.jit, jax.device_put)
+# Both contenders begin with JAX's client running.
+jax.device_put(numpy.ones(2)).block_until_ready()
 seconds = {}
 for name in ["transcendentals", "axpy", "hvp", "mlp"]:
     inputs = jax.block_until_ready(list(map(array, PROGRAMS[name].values(0))))

@@ -1,7 +1,9 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
 """What runs on every call. Policy is decided in Python, once per signature, and handed in.
 
-State here is guarded by the GIL: no update spans a call that can release it.
+State here is guarded by the GIL: no update spans a call that can release it. Releasing an object is such a
+call, and before 3.3.1 Cython does that while the field still points to it. So whatever replaces a shared field keeps
+the old value in a local named `replaced`, unless releasing it can run no code.
 """
 
 cimport cython

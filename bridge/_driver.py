@@ -81,7 +81,8 @@ def addresses(names: Iterable[str], version: int = _API_VERSION) -> dict[str, in
 
 @functools.cache
 def raw_function(name: str) -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int)(addresses([name], GRAPH_API_VERSION)[name])
+    # This kind keeps the GIL. The driver does not lock a graph, and even instantiating one changes it.
+    return ctypes.PYFUNCTYPE(ctypes.c_int)(addresses([name], GRAPH_API_VERSION)[name])
 
 
 def call_raw(name: str, *args: Any) -> None:

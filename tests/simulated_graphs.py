@@ -134,7 +134,7 @@ class Graphs:
         _put(out, node)
 
     def _cuGraphKernelNodeCopyAttributes(self, node, source):
-        return (0 if any(source in nodes for nodes in self.graphs.values()) else 1,)
+        return (0 if any(source in nodes for nodes in list(self.graphs.values())) else 1,)
 
     def _cuGraphAddDependencies(self, graph, first, second, data, count):
         return (0 if c_uint64.from_address(first).value < c_uint64.from_address(second).value else 1,)
@@ -151,7 +151,7 @@ class Graphs:
         pass
 
     def _cuGraphKernelNodeGetParams(self, node, out):
-        ((function, arguments),) = (nodes[node] for nodes in self.graphs.values() if node in nodes)
+        ((function, arguments),) = (nodes[node] for nodes in list(self.graphs.values()) if node in nodes)
         block = ctypes.create_string_buffer(arguments)
         table = (c_uint64 * (len(arguments) // 8))(*range(a := ctypes.addressof(block), a + len(arguments), 8))
         self._lent = block, table

@@ -189,3 +189,24 @@ def test_an_array_is_not_donated_to_another_librarys_results(gpu_lib, register):
     assert f.explain(x).arguments[0].mode == "copied"
     gpu_lib.check(f(x), -X)
     gpu_lib.check(x, X)
+
+
+def test_a_stream_may_run_any_code_as_it_is_released(simulation, register):
+    """CuPy lets other threads run as it destroys a stream. They must not find the one that is going."""
+    released, kept = [], []
+
+    class Stream:
+        def __cuda_stream__(self):
+            return 0, simulation.stream
+
+        def __del__(self):
+            released.append(1)
+            if len(released) < 40 and len(released) % 2:
+                kept.append(simulation.read(f(x, weights)))
+
+    register("simulated", replace=True, current_stream=lambda device: Stream())
+    f, x, weights = jb.wrap(jnp.multiply), simulation.array(X), jnp.asarray(X)
+    f.explain(x, weights)
+    results = [simulation.read(f(x, weights)) for _ in range(40)]
+    assert len(kept) >= 10
+    assert all(y.tolist() == (X * X).tolist() for y in results + kept)

@@ -64,6 +64,7 @@ cdef class Slot:
             return number
         resident = self.convert(number, None)
         if self.number is previous:
+            replaced = self.resident
             self.resident = resident
         return number if resident is None else resident
 
@@ -211,6 +212,7 @@ cdef class Dispatch(Route):
         cdef bint lost = False
         for slot, leaf, value in zip(self.slots, leaves, inputs):
             if slot.action in (VIEW, SCALAR) and value is not leaf and value.is_deleted():
+                replaced = slot.number, slot.resident
                 slot.number, slot.resident, lost = None, None, True
         if lost:
             self.views.shrink(0)
@@ -274,5 +276,6 @@ cdef class Dispatch(Route):
             model.owner, model.known_shape = None, outputs[index].shape
             lends |= outlet is Exit.LEND
             outlets[index] = model if outlet is Exit.LEND else add_inbound(inbound, index, model)
+        replaced = self.inbound, self.outlets
         self.anchor, self.lends, self.inbound, self.outlets = anchor, lends, inbound, outlets
         return 0

@@ -60,7 +60,9 @@ cdef class FieldCloner:
 
     cdef inline object specimen_of(self, Buffer model):
         if model.specimen is None:
-            model.specimen = self.fallback(model.pointer, model.shape, model.strides, model.dtype, model.device, b"")
+            specimen = self.fallback(model.pointer, model.shape, model.strides, model.dtype, model.device, b"")
+            replaced = model.specimen
+            model.specimen = specimen
         return model.specimen
 
     cpdef object clone(self, specimen, pointer, nbytes, device, owner):

@@ -45,6 +45,7 @@ cdef class Inlet:
         # While a capsule lives, JAX refuses to donate the array.
         memory.owner = None
         known = PyWeakref_NewRef(array, None)
+        replaced = self.known_stream
         self.known_array, self.known_memory, self.known_stream = known, memory, stream
         return memory
 

@@ -84,7 +84,8 @@ cdef class Graph:
         lane.table = <int64_t*>zeroed(self.width * sizeof(int64_t))
         lane.owner = self.instantiate()
         lane.executable, lane.stream_key, lane.is_busy = lane.owner.handle, stream.key, True
-        self.lanes = [lane, *self.lanes[:LANE_LIMIT - 1]]
+        replaced = self.lanes
+        self.lanes = [lane, *replaced[:LANE_LIMIT - 1]]
         return lane
 
     cdef int launch(self, Lane lane, int64_t* table, uintptr_t stream) except -1:
@@ -94,6 +95,7 @@ cdef class Graph:
         cdef bint has_moved, was_bound = lane.is_bound
         cdef int status
         # The driver copies the arguments, so launches in flight keep theirs and all lanes share ours.
+        # The GIL is kept until the launch, because the driver does not lock a graph.
         lane.is_bound = False
         for index in range(self.node_count):
             node, has_moved = &self.nodes[index], not was_bound

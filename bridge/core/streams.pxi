@@ -142,7 +142,9 @@ cdef class Gpu:
             source = None if hook is None else hook(self.ordinal)
             # A per-thread stream is one object on every thread, so it is looked at anew.
             if stream is None or stream.source is not source or stream.key < 0:
-                stream = self.recent_stream = Stream(source)
+                stream = Stream(source)
+                replaced = self.recent_stream
+                self.recent_stream = stream
         except Exception as error:
             raise hook_failure(backend, "current_stream", error) from error
         return stream
@@ -255,6 +257,7 @@ cdef class Gpu:
 
     def drop_caches(self):
         self.unpark_all()
+        replaced = self.shuttles
         self.shuttles = []
 
     cdef int unpark_all(self) except -1:
