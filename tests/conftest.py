@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc):
     """Every case that has a GPU, real or simulated, runs on both routes, unless a `route` mark names one."""
     own = metafunc.definition.get_closest_marker("route")
     if own is None and _may_use_a_gpu(metafunc):
-        metafunc.parametrize("route", ["dispatch", "replay"], indirect=True)
+        metafunc.parametrize("route", ["dispatch", "replay"] if libraries.FAST_PATHS else ["dispatch"], indirect=True)
 
 
 def _may_use_a_gpu(metafunc):

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from deferred import DEFERRED_BACKEND, Deferred, bytes_at, copy_to_host
-from libraries import FAST_PATHS, PLUGIN_BACKEND, Boxed, Plugin, Staged
+from libraries import PLUGIN_BACKEND, Boxed, Plugin, Staged
 
 import jaxbridge as jb
 from jaxbridge.testing import check_backend
@@ -27,7 +27,7 @@ def test_one_line_is_enough(name):
 def test_the_simulated_gpu_conforms(simulation, route):
     # Its driver has one current context for all threads, and knows nothing of XLA's memory.
     ran = check_backend("simulated", skip=["threads", "views", "ownership"])
-    assert "allocate" in ran and ("replay" in ran) == (route == "replay" and FAST_PATHS)
+    assert "allocate" in ran and ("replay" in ran) == (route == "replay")
 
 
 def forgets_the_owner(pointer, shape, strides, dtype, device, owner):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from libraries import FAST_PATHS, CuPy, NumPy, Simulated, Staged, floats
+from libraries import CuPy, NumPy, Simulated, Staged, floats
 
 import jaxbridge as jb
 from jaxbridge import _copyto
@@ -75,7 +75,7 @@ def test_out_and_storage_are_used_and_forgotten(own, counted, route):
     jb.synchronize()
     gc.collect()
     assert [reference() for reference in references] == [None] * 12
-    assert counted("replays") == (3 if route == "replay" and FAST_PATHS else 0)
+    assert counted("replays") == (3 if route == "replay" else 0)
 
 
 def test_every_library_can_be_written_to(lib):
