@@ -14,12 +14,12 @@ from jaxbridge._destinations import Destinations, examine_destinations
 from jaxbridge._eager import eager_reason
 from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
 from jaxbridge._kinds import Role
-from jaxbridge._placement import Placement, place
+from jaxbridge._placement import place
 from jaxbridge._program import HiddenInputsError, Program
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.recorder import recorder_of, rounded
 from jaxbridge._replay.route import refusal
-from jaxbridge._routing import Router, Setting
+from jaxbridge._routing import Router
 from jaxbridge._transformed import call_transformed
 
 _Extras = tuple[Any, ...] | None
@@ -40,7 +40,7 @@ class Plan(Caller, _core.Computation):
         if reserved := {"out", "temp_storage"} & set(kwargs):
             raise BridgeTypeError(f"{name}: compute keeps the keyword {min(reserved)} for itself. Pass it by position.")
         call = examine(router.source, args, kwargs, takes_specs=True)
-        self._form, self._arguments, self._setting = call.form, call.arguments, router.settle(call)
+        self._form, self._setting = call.form, router.settle(call)
         self._types = list(map(_type_of, call.arguments, call.leaves))
         self._program = self._compile(call)
         self._out_types = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._program.out_types]
@@ -93,7 +93,7 @@ class Plan(Caller, _core.Computation):
         leaves = jax.tree.flatten_with_path(self.out_specs)[0]
         return [f"out{jax.tree_util.keystr(keys)}" for keys, leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
 
-    def _check(self, call: Call) -> Setting:
+    def _check(self, call: Call) -> None:
         name = self._router.source.name
         if call.form != self._form:
             raise BridgeTypeError(
@@ -112,7 +112,6 @@ class Plan(Caller, _core.Computation):
                 f"{name}: the plan runs on {device}, but {wanted.pinned_by} puts the call on {wanted.device}. "
                 "Move the arrays, or make another plan."
             )
-        return Setting(Placement(device, self._setting.placement.pinned_by), self._setting.precision)
 
     def _examine_extras(self, call: Call, extras: _Extras) -> Destinations:
         if extras is None:
@@ -143,7 +142,8 @@ class Plan(Caller, _core.Computation):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, config_id: int
     ) -> _core.Route:
         call = examine(self._router.source, args, kwargs)
-        setting, destinations = self._check(call), self._examine_extras(call, extras)
+        self._check(call)
+        setting, destinations = self._setting, self._examine_extras(call, extras)
         if (reason := eager_reason(call.arguments, is_compiled=True)) is not None:
             return self._router.route_eagerly(call, setting, reason, destinations)
         route = self._router.route(call, setting, self._program, destinations, eager=True)

@@ -135,7 +135,7 @@ cdef class Gpu:
             check(status)
         return status != 0 or capturing != 0
 
-    cpdef Stream stream_of(self, backend):
+    cdef Stream stream_of(self, backend):
         cdef Stream stream = self.recent_stream
         hook = backend.current_stream
         try:
