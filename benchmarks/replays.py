@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from machine import Machine
 from programs import PROGRAMS, Program
-from speed import JIT, RECIPE, SIGNATURES, cell, summary, time_turn
+from speed import JIT, RECIPE, SIGNATURES
+from turns import TURN_SECONDS, calls_in, cell, ratio, schedule, summary, time_turn
 
 import jaxbridge
 
 REPLAY = "jaxbridge"
-TURN_SECONDS = 0.02
 # The most microseconds, and the least speed-ups over jax.jit and over the recipe.
 TARGETS = {
     "1 in, 1 out": (6, 6, 25),
@@ -33,23 +33,15 @@ Calls = dict[str, Callable[[], Any]]
 
 
 def race(machine: Machine, calls: Calls, check: Callable[[str, Any], None], rounds: int, seconds: float) -> Any:
-    counts = {}
-    for name, call in calls.items():
-        time_turn(machine, call, 3)
-        counts[name] = max(2, round(seconds * 1e6 / time_turn(machine, call, 10)[0]))
+    counts = {name: max(2, calls_in(seconds, machine, call, warm_up=3, trial=10)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for number in range(rounds):
-        for name in list(calls)[:: 1 if number % 2 else -1]:
-            microseconds, result = time_turn(machine, calls[name], counts[name])
-            check(name, result)
-            samples[name].append(microseconds)
+    for name in schedule(calls, rounds):
+        microseconds, result = time_turn(machine, calls[name], counts[name])
+        check(name, result)
+        samples[name].append(microseconds)
     return {
         "microseconds": {name: summary(times) for name, times in samples.items()},
-        "speed_up": {
-            name: summary([theirs / ours for ours, theirs in zip(samples[REPLAY], times, strict=True)])
-            for name, times in samples.items()
-            if name != REPLAY
-        },
+        "speed_up": {name: ratio(times, samples[REPLAY]) for name, times in samples.items() if name != REPLAY},
     }
 
 
@@ -172,9 +164,9 @@ def programs_table(rows: list[dict[str, Any]]) -> Iterator[str]:
     yield "|---|---|--:|--:|--:|"
     for row in rows:
         times = [f"{figures['median']:,.1f}" for figures in row["microseconds"].values()]
-        ratio = f"{row['speed_up'][JIT]['median']:.2f}{'' if row['met'] else ' MISSED'}"
+        speed_up = f"{row['speed_up'][JIT]['median']:.2f}{'' if row['met'] else ' MISSED'}"
         route = row["route"] + ("" if row["route"] == "replay" else f": {row['reason'].partition('because ')[2]}")
-        yield f"| {' | '.join([row['program'], route, *times, ratio])} |"
+        yield f"| {' | '.join([row['program'], route, *times, speed_up])} |"
 
 
 _FEW_CALLS = """
@@ -211,8 +203,8 @@ def run_few_calls(repeats: int = 3) -> list[dict[str, Any]]:
         if not all(np.isclose(run[JIT][name][1], run[REPLAY][name][1], rtol=1e-2) for run in runs):
             raise AssertionError(f"{name} is wrong")
         seconds = {who: statistics.median(run[who][name][0] for run in runs) for who in (JIT, REPLAY)}
-        ratio, label = seconds[REPLAY] / seconds[JIT], name + (", the first in its process" if index == 0 else "")
-        rows.append({"program": label, "seconds": seconds, "ratio": ratio, "met": ratio <= FEW_CALLS_LIMIT})
+        cost, label = seconds[REPLAY] / seconds[JIT], name + (", the first in its process" if index == 0 else "")
+        rows.append({"program": label, "seconds": seconds, "ratio": cost, "met": cost <= FEW_CALLS_LIMIT})
     return rows
 
 

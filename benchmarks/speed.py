@@ -1,8 +1,6 @@
 """Time per call on the dispatch route: the contenders take turns, and every turn's last result is checked."""
 
 import gc
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 from machine import Machine
+from turns import TURN_SECONDS, calls_in, cell, ratio, schedule, summary, time_turn
 
 import jaxbridge
 from jaxbridge.staging._host import aligned_copy
 
 HOST, RECIPE, JIT, BRIDGE = "through the host", "the recipe", "jax.jit", "jaxbridge"
-TURN_SECONDS = 0.02
+LARGE_HOST_TURNS = 5
 
 
 @dataclass(frozen=True)
@@ -78,16 +77,6 @@ def contenders(machine: Machine, signature: Signature, values: list[np.ndarray])
     }
 
 
-def time_turn(machine: Machine, call: Callable[[], Any], count: int) -> tuple[float, Any]:
-    """Microseconds per call, with the device drained at both ends."""
-    machine.drain()
-    start = time.perf_counter()
-    for _ in range(count):
-        result = call()
-    machine.drain(result)
-    return (time.perf_counter() - start) / count * 1e6, result
-
-
 def measure(machine: Machine, signature: Signature, rounds: int) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     values = [rng.integers(1, 1000, signature.size, np.int32).astype(np.float32) for _ in range(signature.inputs)]
@@ -100,59 +89,43 @@ def measure(machine: Machine, signature: Signature, rounds: int) -> dict[str, An
             if not machine.xp.array_equal(machine.xp.from_dlpack(got), want):
                 raise AssertionError(f"{name} is wrong on {signature.name}")
 
-    counts = {}
-    for name, call in calls.items():
-        time_turn(machine, call, 2)
-        estimate, _ = time_turn(machine, call, 2 if signature.is_large else 50)
-        counts[name] = max(1, round(TURN_SECONDS * (4 if signature.is_large else 1) * 1e6 / estimate))
+    seconds, trial = (4 * TURN_SECONDS, 2) if signature.is_large else (TURN_SECONDS, 50)
+    counts = {name: calls_in(seconds, machine, call, warm_up=2, trial=trial) for name, call in calls.items()}
     counts[JIT] = counts[BRIDGE]
 
     before = jaxbridge.stats()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     gc.collect()
-    for number in range(rounds):
-        order = list(calls)[:: 1 if number % 2 else -1]
-        for name in order:
-            if name == HOST and signature.is_large and machine.is_gpu and number >= 5:
-                continue
-            microseconds, result = time_turn(machine, calls[name], counts[name])
-            check(name, result)
-            samples[name].append(microseconds)
+    for name in schedule(calls, rounds):
+        if name == HOST and signature.is_large and machine.is_gpu and len(samples[name]) == LARGE_HOST_TURNS:
+            continue
+        microseconds, result = time_turn(machine, calls[name], counts[name])
+        check(name, result)
+        samples[name].append(microseconds)
     moved = sum(jaxbridge.stats()[key] - before[key] for key in ("copied_bytes", "staged_bytes"))
 
     baseline = JIT if machine.is_gpu else HOST
-    ratio = summary([ours / theirs for ours, theirs in zip(samples[BRIDGE], samples[baseline], strict=True)])
+    cost = ratio(samples[BRIDGE], samples[baseline])
     limit = 1.3 if not signature.is_large else 1.02 if machine.is_gpu else None
     return {
         "signature": signature.name,
         "microseconds": {name: summary(times) for name, times in samples.items()},
         "baseline": baseline,
-        "ratio": ratio,
+        "ratio": cost,
         "ratio_limit": limit,
         "bytes_copied_per_call": moved / (rounds * counts[BRIDGE]),
-        "met": (limit is None or ratio["median"] <= limit) and not (signature.is_large and moved),
+        "met": (limit is None or cost["median"] <= limit) and not (signature.is_large and moved),
     }
-
-
-def summary(samples: list[float]) -> dict[str, float]:
-    low, median, high = statistics.quantiles(samples, n=4)
-    return {"median": median, "q1": low, "q3": high}
 
 
 def run(machine: Machine, rounds: int) -> list[dict[str, Any]]:
     return [measure(machine, signature, rounds) for signature in SIGNATURES]
 
 
-def cell(figures: dict[str, float] | None, digits: int) -> str:
-    if figures is None:
-        return ""
-    return f"{figures['median']:,.{digits}f} ± {(figures['q3'] - figures['q1']) / 2:,.{digits}f}"
-
-
 def table(machine: Machine, rows: list[dict[str, Any]]) -> Iterator[str]:
     first = HOST if machine.is_gpu else "np.asarray(jitted(x))"
-    ratio = f"ratio to {JIT if machine.is_gpu else first}"
-    yield f"| µs per call | {first} | {RECIPE} | {JIT} | {BRIDGE} | {ratio} | bytes copied | target |"
+    heading = f"ratio to {JIT if machine.is_gpu else first}"
+    yield f"| µs per call | {first} | {RECIPE} | {JIT} | {BRIDGE} | {heading} | bytes copied | target |"
     yield "|---|--:|--:|--:|--:|--:|--:|---|"
     for row in rows:
         times = [cell(figures, int(figures["median"] < 1000)) for figures in row["microseconds"].values()]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from machine import Machine
-from speed import TURN_SECONDS, cell, summary, time_turn
+from turns import TURN_SECONDS, calls_in, cell, ratio, schedule, summary, time_turn
 
 import jaxbridge
 from jaxbridge import _memory
@@ -30,27 +30,21 @@ def sample(nbytes: int) -> np.ndarray:
 
 
 def race(machine: Machine, contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
-    counts, samples, pinnings = {}, {name: [] for name in contenders}, 0
-    for name, (call, _) in contenders.items():
-        time_turn(machine, call, 2)
-        counts[name] = max(1, round(TURN_SECONDS * 1e6 / time_turn(machine, call, 2)[0]))
-    for number in range(rounds):
-        for name in list(contenders)[:: 1 if number % 2 else -1]:
-            (call, is_right), before = contenders[name], jaxbridge.stats()["pinned_allocations"]
-            # Untimed, so that no contender pays for freeing the last one's arrays.
-            call()
-            microseconds, result = time_turn(machine, call, counts[name])
-            pinnings += jaxbridge.stats()["pinned_allocations"] - before
-            if not is_right(result):
-                raise AssertionError(f"{name} is wrong")
-            samples[name].append(microseconds)
-            del result
-    ours = samples[BRIDGE]
+    counts = {name: calls_in(TURN_SECONDS, machine, call, warm_up=2, trial=2) for name, (call, _) in contenders.items()}
+    samples, pinnings = {name: [] for name in contenders}, 0
+    for name in schedule(contenders, rounds):
+        (call, is_right), before = contenders[name], jaxbridge.stats()["pinned_allocations"]
+        # Untimed, so that no contender pays for freeing the last one's arrays.
+        call()
+        microseconds, result = time_turn(machine, call, counts[name])
+        pinnings += jaxbridge.stats()["pinned_allocations"] - before
+        if not is_right(result):
+            raise AssertionError(f"{name} is wrong")
+        samples[name].append(microseconds)
+        del result
     return {
         "microseconds": {name: summary(times) for name, times in samples.items()},
-        "speedup": {
-            name: summary([b / a for a, b in zip(ours, times, strict=True)]) for name, times in samples.items()
-        },
+        "speedup": {name: ratio(times, samples[BRIDGE]) for name, times in samples.items()},
         "pinned_allocations": pinnings,
     }
 
