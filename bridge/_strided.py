@@ -1,7 +1,4 @@
-"""A GPU kernel that copies between any two layouts, for libraries that bring none.
-
-It is PTX, which the driver compiles, so that no CUDA toolkit is needed.
-"""
+"""A GPU kernel that copies between any two layouts, for libraries that bring none."""
 
 import ctypes
 import functools
@@ -9,14 +6,14 @@ import math
 import struct
 from typing import Any
 
-from jaxbridge import _driver
+from jaxbridge import _driver, _ptx
 from jaxbridge._core import Buffer, Gpu
 from jaxbridge._cuda import Link
 
 # A layout is: address, first word, number of axes, then (length, step) for each axis from the innermost.
 _MAX_AXES = 65
 _LAYOUT_BYTES = 8 * (3 + 2 * _MAX_AXES)
-_THREADS, _MAX_BLOCKS = 256, 4096
+_MAX_BLOCKS = 4096
 
 
 def _locate(layout: str) -> str:
@@ -43,36 +40,20 @@ def _locate(layout: str) -> str:
 
 
 def _source(width: int) -> bytes:
-    return f"""
-.version 7.0
-.target sm_50
-.address_size 64
+    move = f"""
+    {_locate("to")}
+    {_locate("from")}
+    ld.u{8 * width} %value, [%from];
+    st.u{8 * width} [%to], %value;"""
+    return _ptx.module(f"""
 .visible .entry copy_words(
     .param .align 8 .b8 to_layout[{_LAYOUT_BYTES}],
     .param .align 8 .b8 from_layout[{_LAYOUT_BYTES}],
     .param .u64 word_count
 ) {{
-    .reg .pred %more;
-    .reg .u32 %block, %blocks, %thread;
-    .reg .u64 %word, %words, %stride, %cursor, %rest, %axes, %length, %step, %outer, %index, %to, %from, %value;
-    mov.u32 %block, %ctaid.x;
-    mov.u32 %blocks, %nctaid.x;
-    mov.u32 %thread, %tid.x;
-    cvt.u64.u32 %word, %thread;
-    mad.wide.u32 %word, %block, {_THREADS}, %word;
-    mul.wide.u32 %stride, %blocks, {_THREADS};
-    ld.param.u64 %words, [word_count];
-next_word:
-    setp.lt.u64 %more, %word, %words;
-    @!%more ret;
-    {_locate("to")}
-    {_locate("from")}
-    ld.u{8 * width} %value, [%from];
-    st.u{8 * width} [%to], %value;
-    add.u64 %word, %word, %stride;
-    bra next_word;
-}}
-\0""".encode()
+    .reg .u64 %cursor, %rest, %axes, %length, %step, %outer, %index, %to, %from, %value;
+    {_ptx.for_each_word(move)}
+}}""")
 
 
 @functools.cache
@@ -92,9 +73,9 @@ def copy_range(link: Link, destination: Buffer, to: int, source: Buffer, start: 
     words = count * itemsize // width
     values = [_layout(destination, to, width), _layout(source, start, width), ctypes.c_uint64(words)]
     parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    grid = (min(-(-words // _THREADS), _MAX_BLOCKS), 1, 1)
+    grid = (min(-(-words // _ptx.THREADS), _MAX_BLOCKS), 1, 1)
     kernel = _kernel(link.gpu, width)
-    _driver.call("cuLaunchKernel", kernel, *grid, _THREADS, 1, 1, 0, link.handle, ctypes.addressof(parameters), 0)
+    _driver.call("cuLaunchKernel", kernel, *grid, _ptx.THREADS, 1, 1, 0, link.handle, ctypes.addressof(parameters), 0)
 
 
 def _layout(buffer: Buffer, first: int, width: int) -> Any:

@@ -1,4 +1,4 @@
-"""Three small kernels in PTX, which the driver compiles: copy, fill, and write given bytes.
+"""Three small kernels: copy, fill, and write given bytes.
 
 The driver refuses to point a graph's copy node at memory of another kind. A kernel it will point anywhere.
 """
@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxbridge import _core, _driver
+from jaxbridge import _core, _driver, _ptx
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.relocation import Kernel, Patch
 
-_THREADS, _MAX_BLOCKS, _MAX_ROWS = 256, 1 << 20, 65535
+_MAX_BLOCKS, _MAX_ROWS = 1 << 20, 65535
 _WIDTHS = (1, 2, 4, 8, 16)
 
 
@@ -22,14 +22,14 @@ def _rows(name: str, width: int) -> str:
     """Block (x, y) does a part of row y. `source` is an address for a copy and a bit pattern for a fill."""
     value = "v2.u64" if width == 16 else f"u{8 * width}"
     registers = "{%low, %high}" if width == 16 else "%low"
-    load = f"mad.lo.u64 %at, %index, {width}, %from;\n    ld.global.{value} {registers}, [%at];"
+    load = f"mad.lo.u64 %at, %word, {width}, %from;\n    ld.global.{value} {registers}, [%at];\n"
+    store = f"mad.lo.u64 %at, %word, {width}, %to;\n    st.global.{value} [%at], {registers};"
     return f"""
 .visible .entry {name}{width}(
-    .param .u64 destination, .param .u64 source, .param .u64 count, .param .u64 to_pitch, .param .u64 from_pitch
+    .param .u64 destination, .param .u64 source, .param .u64 word_count, .param .u64 to_pitch, .param .u64 from_pitch
 ) {{
-    .reg .pred %more;
-    .reg .u32 %block, %blocks, %thread, %y;
-    .reg .u64 %to, %from, %words, %pitch, %row, %index, %stride, %at, %low, %high;
+    .reg .u32 %y;
+    .reg .u64 %to, %from, %pitch, %row, %at, %low, %high;
     mov.u32 %y, %ctaid.y;
     cvt.u64.u32 %row, %y;
     ld.param.u64 %to, [destination];
@@ -40,21 +40,7 @@ def _rows(name: str, width: int) -> str:
     mad.lo.u64 %from, %row, %pitch, %from;
     mov.u64 %low, %from;
     mov.u64 %high, %from;
-    mov.u32 %block, %ctaid.x;
-    mov.u32 %blocks, %nctaid.x;
-    mov.u32 %thread, %tid.x;
-    cvt.u64.u32 %index, %thread;
-    mad.wide.u32 %index, %block, {_THREADS}, %index;
-    mul.wide.u32 %stride, %blocks, {_THREADS};
-    ld.param.u64 %words, [count];
-next_word:
-    setp.lt.u64 %more, %index, %words;
-    @!%more ret;
-    {load if name == "copy" else ""}
-    mad.lo.u64 %at, %index, {width}, %to;
-    st.global.{value} [%at], {registers};
-    add.u64 %index, %index, %stride;
-    bra next_word;
+    {_ptx.for_each_word(load + store if name == "copy" else store)}
 }}"""
 
 
@@ -93,7 +79,7 @@ class Deposit(NamedTuple):
 
 def source() -> bytes:
     entries = [_rows(name, width) for name in ("copy", "fill") for width in _WIDTHS]
-    return "\n".join([".version 7.0", ".target sm_50", ".address_size 64", *entries, _DEPOSIT, "\0"]).encode()
+    return _ptx.module(*entries, _DEPOSIT)
 
 
 @functools.cache
@@ -142,6 +128,6 @@ def _launch(
     if rows > _MAX_ROWS:
         raise Obstacle(f"it makes a {name} of more than {_MAX_ROWS} separate rows")
     words = nbytes // width
-    geometry = (min(max(-(-words // _THREADS), 1), _MAX_BLOCKS), rows, 1, _THREADS, 1, 1, 0)
+    geometry = (min(max(-(-words // _ptx.THREADS), 1), _MAX_BLOCKS), rows, 1, _ptx.THREADS, 1, 1, 0)
     arguments = struct.pack("<5Q", to, origin, words, *pitches)
     return Kernel(_functions(gpu)[f"{name}{width}"], geometry, (0, 8, 16, 24, 32), (), arguments)

@@ -53,9 +53,14 @@ class Ports:
     """Everything that the core needs to replay one signature."""
 
     def __init__(
-        self, dispatch: DispatchRoute, recorder: Recorder, recording: Recording, destinations: Destinations
+        self,
+        dispatch: DispatchRoute,
+        home: Backend | None,
+        recorder: Recorder,
+        recording: Recording,
+        destinations: Destinations,
     ) -> None:
-        self._dispatch, self._gpu, self.home = dispatch, recording.gpu, home_of(dispatch)
+        self._dispatch, self._gpu, self.home = dispatch, recording.gpu, home
         self._heirs = {parameter: result for result, parameter in recorder.compile().donors.items()}
         self._deposits: list[kernels.Deposit] = []
         self._width = len(recording.sizes)

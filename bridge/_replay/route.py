@@ -99,7 +99,7 @@ class ReplayRoute(_core.Replay):
                 self._check_that_it_pays()
             recording = recorder.record()
             with failures_as_obstacles():
-                self._ports = Ports(self.dispatch, recorder, recording, self._destinations)
+                self._ports = Ports(self.dispatch, self._home, recorder, recording, self._destinations)
         self.install(**self._ports.settings)
 
     def _check_that_it_pays(self) -> None:
