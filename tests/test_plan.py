@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from libraries import CuPy, NumPy, Simulated, Staged, floats
 
 import jaxbridge as jb
@@ -311,3 +313,47 @@ def test_a_call_that_has_begun_to_write_is_not_repeated(monkeypatch):
     with pytest.raises(MemoryError):
         jb.wrap(lambda x: (x + 1, x + 2)).plan(x).compute(x, out=(x, X.copy()))
     NumPy().check(x, X + 1)
+
+
+SPAN, STRETCHES = 32, 6
+# A view lies in one of a few stretches of one array, so that views often coincide or overlap.
+SHIFTS, STEPS = st.sampled_from([0, 0, 0, 1, SPAN // 2]), st.sampled_from([1, 1, 1, -1, 2])
+VIEWS = st.tuples(st.integers(0, STRETCHES - 1), SHIFTS, STEPS)
+MIXERS = [
+    lambda a, b, c: (a + 1, b * 2, c - 3),
+    lambda a, b, c: (a[::-1] + b, b[::-1] - c, c[::-1] * 2 + a),
+    lambda a, b, c: (b, a, a),
+    lambda a, b, c: (c + 1, np.ones(SPAN, np.float32), c + 1),
+]
+
+
+def cut(array, view):
+    stretch, shift, step = view
+    start = stretch * SPAN + shift
+    return array[start : start + SPAN * abs(step)][::step]
+
+
+@pytest.mark.parametrize("donate", [(), (0,), (0, 1, 2)])
+@pytest.mark.parametrize("fn", MIXERS, ids=["apart", "mixed", "forwarded", "unused"])
+@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+def test_any_overlap_of_inputs_and_outs_gives_the_right_values(own, fn, donate):
+    plan = jb.wrap(fn, donate_argnums=donate).plan(*[jax.ShapeDtypeStruct((SPAN,), np.float32)] * 3)
+    places = np.arange((STRETCHES + 2) * SPAN)
+    values = places.astype(np.float32)
+
+    @given(st.tuples(*[VIEWS] * 3), st.tuples(*[st.none() | VIEWS] * 3), st.booleans())
+    def check(reads, writes, with_storage):
+        written = [place for view in writes if view for place in cut(places, view)]
+        assume(len(set(written)) == len(written))
+        base = own.array(values)
+        results = plan.compute(
+            *(cut(base, view) for view in reads),
+            out=tuple(view and cut(base, view) for view in writes),
+            temp_storage=storage_for(own, plan) if with_storage else None,
+        )
+        for result, expected in zip(results, fn(*(cut(values, view) for view in reads)), strict=True):
+            own.check(result, expected)
+        kept = np.setdiff1d(places, written + [place for index in donate for place in cut(places, reads[index])])
+        assert np.array_equal(own.read(base)[kept], values[kept])
+
+    check()
