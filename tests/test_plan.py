@@ -335,7 +335,6 @@ def cut(array, view):
 
 @pytest.mark.parametrize("donate", [(), (0,), (0, 1, 2)])
 @pytest.mark.parametrize("fn", MIXERS, ids=["apart", "mixed", "forwarded", "unused"])
-@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 def test_any_overlap_of_inputs_and_outs_gives_the_right_values(own, fn, donate):
     plan = jb.wrap(fn, donate_argnums=donate).plan(*[jax.ShapeDtypeStruct((SPAN,), np.float32)] * 3)
     places = np.arange((STRETCHES + 2) * SPAN)
