@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -26,6 +26,7 @@ import numpy as np
 T = TypeVar("T")
 FlatCall = Callable[..., Sequence[Any]]
 Scope = Callable[[], AbstractContextManager[Any]]
+Watch = tuple[Callable[[], tuple[Any, ...]], tuple[Callable[[], Any], ...]]
 
 _log = logging.getLogger("jaxbridge")
 _callers_lock = threading.Lock()
@@ -49,10 +50,10 @@ class Unchecked(NamedTuple):
 class EntryPoints:
     config_key: Callable[[], tuple[Any, ...] | None]
     """Changes whenever jax.jit would retrace; None under a JAX transformation."""
-    config_watch: tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]] | None
-    """A function and holders of a `.value`. While these give the same objects, so would `config_key`.
+    config_watch: Watch | None
+    """What reads JAX's trace context, and what reads other settings, the first of them the current trace.
 
-    The first holder's is the current trace.
+    While these give the same objects, so would `config_key`.
     """
     read: Callable[[Any], tuple[Any, Any, bool]]
     """A JAX array's type, sharding and whether it is committed."""
@@ -153,13 +154,15 @@ def _private_config_key() -> Callable[[], tuple[Any, ...] | None]:
     return config_key
 
 
-def _private_config_watch() -> tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]]:
+def _private_config_watch() -> Watch:
     config, core = import_module("jax._src.config"), import_module("jax._src.core")
     settings = [config.config._value_holders[f"jax_{name}"] for name in _CALL_SETTINGS]
-    trace, inside = core.trace_state_strong_ref, []
-    jax.eval_shape(lambda: inside.append(trace.value))
-    _expect(inside[0] is not trace.value)
-    return config.trace_context, (trace, *settings)
+    # A property's getter is quicker to call than the property is to look up.
+    readers = tuple(MethodType(type(holder).value.fget, holder) for holder in (core.trace_state_strong_ref, *settings))
+    read_trace, inside = readers[0], []
+    jax.eval_shape(lambda: inside.append(read_trace()))
+    _expect(inside[0] is not read_trace())
+    return config.trace_context, readers
 
 
 @jax.tree_util.register_static

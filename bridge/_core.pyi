@@ -254,7 +254,8 @@ class Replay(Route):
 
 class Computation:
     _has_one_result: bool
-    def compute(self, /, *args: Any, out: Any = None, temp_storage: Any = None, **kwargs: Any) -> Any: ...
+
+def compute(self: Computation, /, *args: Any, out: Any = None, temp_storage: Any = None, **kwargs: Any) -> Any: ...
 
 class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...

@@ -33,6 +33,8 @@ class Plan(Caller, _core.Computation):
         temp_storage_bytes: The size of the `temp_storage` that `compute` takes.
     """
 
+    compute = _core.compute
+
     def __init__(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(router)
         name = router.source.name

@@ -232,18 +232,50 @@ cdef class Computation(Caller):
         # A plan is compiled, so JAX's settings no longer matter.
         return is_untransformed()
 
-    # A plain method is quicker to call. Python reads its signature from the docstring.
-    @cython.binding(False)
-    def compute(self, /, *args, out=None, temp_storage=None, **kwargs):
-        """compute($self, /, *args, out=None, temp_storage=None, **kwargs)\n--\n
-        Run the function on arrays of the plan's signature, and return its results.
 
-        Args:
-            out: Arrays to write the results into, shaped like `out_specs`. Where one is None, a new one is made.
-            temp_storage: A contiguous array of at least `temp_storage_bytes`, on the device where the plan runs.
-        """
-        if out is None:
-            return self._call(args, kwargs, None if temp_storage is None else (temp_storage,))
-        if self._has_one_result:
-            return self._call(args, kwargs, (temp_storage, out))
-        return self._call(args, kwargs, (temp_storage, *self._flatten_out(out)))
+cdef extern from "Python.h":
+    ctypedef struct PyMethodDef:
+        const char* ml_name
+        void* ml_meth
+        int ml_flags
+        const char* ml_doc
+    int METH_FASTCALL, METH_KEYWORDS
+    object PyDescr_NewMethod(type owner, PyMethodDef* definition)
+
+
+cdef object call_plan(Computation self, PyObject** given, Py_ssize_t count, PyObject* keywords):
+    cdef tuple args = PyTuple_New(count)
+    cdef dict kwargs = {}
+    cdef Py_ssize_t index
+    out = temp_storage = None
+    for index in range(count):
+        Py_INCREF(<object>given[index])
+        PyTuple_SET_ITEM(args, index, <object>given[index])
+    for index in range(0 if keywords == NULL else len(<tuple>keywords)):
+        keyword, value = (<tuple>keywords)[index], <object>given[count + index]
+        if keyword == "out":
+            out = value
+        elif keyword == "temp_storage":
+            temp_storage = value
+        else:
+            kwargs[keyword] = value
+    if out is None:
+        return self._call(args, kwargs, None if temp_storage is None else (temp_storage,))
+    if self._has_one_result:
+        return self._call(args, kwargs, (temp_storage, out))
+    return self._call(args, kwargs, (temp_storage, *self._flatten_out(out)))
+
+
+# With *args, a `def` has its keywords put into a dictionary and taken out again, which is a fifth of a call's work.
+# Python reads the signature from the docstring.
+cdef PyMethodDef compute_definition = PyMethodDef(
+    b"compute", <void*>call_plan, METH_FASTCALL | METH_KEYWORDS,
+    b"""compute($self, /, *args, out=None, temp_storage=None, **kwargs)\n--\n
+Run the function on arrays of the plan's signature, and return its results.
+
+Args:
+    out: Arrays to write the results into, shaped like `out_specs`. Where one is None, a new one is made.
+    temp_storage: A contiguous array of at least `temp_storage_bytes`, on the device where the plan runs.
+""",
+)
+compute = PyDescr_NewMethod(Computation, &compute_definition)

@@ -70,15 +70,14 @@ cdef int64_t token_of(value) except -1:
     return entry[1]
 
 
-cdef bint is_unchanged(tuple context, tuple holders, tuple known_context, tuple known_values) except -1:
-    cdef Py_ssize_t index
+cdef bint is_unchanged(tuple context, tuple readers, tuple known_context, tuple known_values) except -1:
+    cdef Py_ssize_t index, size = len(context) * sizeof(PyObject*)
     if len(context) != len(known_context):
         return False
-    for index in range(len(context)):
-        if context[index] is not known_context[index]:
-            return False
-    for index in range(len(holders)):
-        if holders[index].value is not known_values[index]:
+    if memcmp(PySequence_Fast_ITEMS(context), PySequence_Fast_ITEMS(known_context), size):
+        return False
+    for index in range(len(readers)):
+        if readers[index]() is not known_values[index]:
             return False
     return True
 
@@ -86,14 +85,14 @@ cdef bint is_unchanged(tuple context, tuple holders, tuple known_context, tuple 
 cpdef int64_t current_config() except -1:
     """Stands for JAX's configuration on this thread; 0 under a JAX transformation."""
     global recent_config
-    cdef tuple context, holders, entry = recent_config
+    cdef tuple context, readers, entry = recent_config
     if jax_config_watch is None:
         config = jax_config_key()
         return 0 if config is None else token_by_value(config)
-    context, holders = jax_config_watch[0](), jax_config_watch[1]
-    if entry is not None and is_unchanged(context, holders, entry[0], entry[1]):
+    context, readers = jax_config_watch[0](), jax_config_watch[1]
+    if entry is not None and is_unchanged(context, readers, entry[0], entry[1]):
         return entry[2]
-    values = tuple([holder.value for holder in holders])
+    values = tuple([read() for read in readers])
     config = jax_config_key()
     if config is None:
         return 0
@@ -104,6 +103,6 @@ cpdef int64_t current_config() except -1:
 cdef bint is_untransformed() except -1:
     """As `current_config() != 0`, but quicker. The first of the watched settings is the trace."""
     if jax_config_watch is not None and recent_config is not None:
-        if jax_config_watch[1][0].value is recent_config[1][0]:
+        if jax_config_watch[1][0]() is recent_config[1][0]:
             return True
     return current_config() != 0
