@@ -14,6 +14,8 @@ from jax import lax
 
 Array = Any
 BF16 = ml_dtypes.bfloat16
+# With these XLA decides branches and loops on the GPU.
+DEVICE_CONTROL_FLOW = {"xla_gpu_enable_command_buffer": "FUSION,CONDITIONAL,WHILE", "xla_gpu_graph_min_graph_size": 1}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from machine import Machine
-from programs import PROGRAMS, Program
+from programs import DEVICE_CONTROL_FLOW, PROGRAMS, Program
 from speed import JIT, RECIPE, SIGNATURES
 from turns import TURN_SECONDS, calls_in, cell, ratio, schedule, summary, time_turn
 
@@ -82,6 +82,16 @@ def call_cases(machine: Machine) -> Iterator[tuple[str, Calls, Callable[[str, An
     yield from others
     yield case("Hessian-vector product", PROGRAMS["hvp"])
     yield from changing_cases(machine, x)
+    yield from (control_flow_case(machine, name) for name in ("cond", "while"))
+
+
+def control_flow_case(machine: Machine, name: str) -> tuple[str, Calls, Callable[[str, Any], None]]:
+    """Only jaxbridge's function has the options: the row shows what a user gains by adding them."""
+    program = PROGRAMS[name]
+    jitted, wrapped = program.jitted(), jaxbridge.wrap(jax.jit(program.fn, compiler_options=DEVICE_CONTROL_FLOW))
+    own, x = (array(program.values(0)[0]) for array in (jax.device_put, machine.xp.asarray))
+    calls = {JIT: lambda: jitted(own), REPLAY: lambda: wrapped(x)}
+    return f"{name} on dispatch, decided on the GPU", calls, checker(machine, jitted(own))
 
 
 def changing_cases(machine: Machine, x: Any) -> Iterator[tuple[str, Calls, Callable[[str, Any], None]]]:

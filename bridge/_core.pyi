@@ -202,7 +202,9 @@ class Capture:
 def marker_handlers() -> dict[str, Any]: ...
 
 class Graph:
-    def __init__(self, addresses: Mapping[str, int], nodes: list[Any], width: int, instantiate: Any) -> None: ...
+    def __init__(
+        self, addresses: Mapping[str, int], nodes: list[Any], width: int, instantiate: Any, alternates: bool
+    ) -> None: ...
 
 class Entry(enum.IntEnum):
     MEMORY = 0

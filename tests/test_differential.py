@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from programs import PROGRAMS, Program, positive
+from programs import DEVICE_CONTROL_FLOW, PROGRAMS, Program, positive
 from stall import stalled
 
 import jaxbridge as jb
@@ -38,12 +38,13 @@ def poisoning(cp):
     return cp.cuda.using_allocator(allocate)
 
 
-def compare(cp, program, calls=CALLS):
+def compare(cp, program, calls=CALLS, options=None):
     """Returns the report of the calls."""
     jitted, sets = program.jitted(), [program.values(seed) for seed in range(calls)]
     with jax.enable_x64(program.is_wide), cp.cuda.Stream(non_blocking=True) as stream, poisoning(cp):
         expected = [[np.asarray(y) for y in jax.tree.leaves(jitted(*values))] for values in sets]
-        f, inputs = jb.wrap(jitted), [list(map(cp.asarray, values)) for values in sets]
+        f = jb.wrap(jitted if options is None else jax.jit(program.fn, compiler_options=options))
+        inputs = [list(map(cp.asarray, values)) for values in sets]
         report = f.explain(*inputs[0])
         f(*map(cp.copy, inputs[0]))
         with stalled(stream, 0.05):
@@ -69,6 +70,11 @@ def test_the_same_bits_as_jit(cp, counted, name):
         assert report.route == "dispatch" and NOT_REPLAYED[name] in report.reason, report.reason
     else:
         assert (report.route, counted("replays"), counted("recordings")) == ("replay", CALLS + 1, 1), report.reason
+
+
+@pytest.mark.parametrize("name", ["cond", "while"])
+def test_xla_may_be_told_to_decide_on_the_gpu(cp, name):
+    assert compare(cp, PROGRAMS[name], options=DEVICE_CONTROL_FLOW).route == "dispatch"
 
 
 def test_most_programs_replay():

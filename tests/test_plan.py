@@ -1,6 +1,7 @@
 """Plans mean the same on the CPU, on dispatch and on replay."""
 
 import gc
+import inspect
 import weakref
 
 import jax
@@ -244,6 +245,18 @@ def test_what_cannot_be_planned():
         jb.wrap(reverse, replay=True).plan(SPEC)
     with pytest.raises(TypeError, match="ShapeDtypeStruct"):
         jb.wrap(reverse)(SPEC)
+
+
+def test_compute_takes_keywords_as_any_method_does():
+    plan, out = jb.wrap(lambda x, self, shift: x * self + shift).plan(X, self=X, shift=X), X.copy()
+    assert str(inspect.signature(plan.compute)) == "(*args, out=None, temp_storage=None, **kwargs)"
+    # A name that is built at run time is not the interned string.
+    assert plan.compute(X, shift=X + 1, **{"OUT".lower(): out}, self=X, temp_storage=None) is out
+    NumPy().check(out, X * X + X + 1)
+    with pytest.raises(jb.BridgeError, match="differ from the plan's"):
+        plan.compute(X, self=X, shift=X, outs=out)
+    with pytest.raises(TypeError, match="doesn't apply"):
+        jb.Plan.compute(None, X)
 
 
 def test_a_plan_under_transformations_and_debugging_modes():

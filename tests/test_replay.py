@@ -331,14 +331,37 @@ def test_check_mode_allows_only_rounding():
     assert checking.compare(np.array([10**9]), np.array([10**9 + 1]))
 
 
-def test_graphs_are_bounded_and_go_with_their_function(simulation):
+@pytest.mark.parametrize("order", ["000000", "010101", "012012", "001101", "010212"])
+def test_addresses_may_recur_in_any_order(gpu_lib, order):
+    plan = replayed(lambda x, step: x * 2 + step).plan(X, X)
+    storage, step = gpu_lib.array(np.zeros(plan.temp_storage_bytes, np.uint8)), gpu_lib.array(TABLE)
+    arrays, expected = [gpu_lib.array(X + index) for index in range(3)], [X + index for index in range(3)]
+    for index in map(int, order * 2):
+        plan.compute(arrays[index - 1], step, out=arrays[index], temp_storage=storage)
+        expected[index] = expected[index - 1] * 2 + TABLE
+    for array, values in zip(arrays, expected, strict=True):
+        gpu_lib.check(array, values)
+
+
+def test_a_loop_between_two_arrays_changes_no_node(simulation):
+    plan, a, b = replayed(lambda x: x + 1).plan(X), simulation.array(X), simulation.array(X)
+    storage, changes = simulation.array(np.zeros(plan.temp_storage_bytes, np.uint8)), []
+    for _ in range(6):
+        a, b = plan.compute(a, out=b, temp_storage=storage), a
+        changes.append(simulation.driver.calls["cuGraphExecKernelNodeSetParams"])
+    assert changes == [1, 2, 2, 2, 2, 2]
+    NumPy().check(simulation.read(a), X + 6)
+
+
+@pytest.mark.parametrize("has_number, instances", [(True, 16), (False, 32)])
+def test_graphs_are_bounded_and_go_with_their_function(simulation, has_number, instances):
     f, x, driver = replayed(lambda x, scale: x * scale), simulation.array(X), simulation.driver
     for simulation.stream in range(100, 140):
-        f(x, 2.0)
+        f(x, 2.0 if has_number else x)
     driver.cuCtxSynchronize()
     reference = weakref.ref(x)
     del x
-    assert (len(driver.instances), reference()) == (16, None)
+    assert (len(driver.instances), reference()) == (instances, None)
     del f
     gc.collect()
     assert (driver.instances, driver.graphs) == ({}, {})

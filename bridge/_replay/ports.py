@@ -82,7 +82,7 @@ class Ports:
         first_scratch = max([len(recorder.kept) - 1, *(region for region in regions if region is not None)]) + 1
         call_block, lane_block = self._blocks(recording, first_scratch, destinations.storage is not None)
         self.settings = {
-            "graph": self.template.for_core(self._width),
+            "graph": self.template.for_core(self._width, lanes_keep_memory=bool(lane_block[0])),
             "inlets": list(inlets.values()),
             "outlets": outlets,
             "home": self.home,

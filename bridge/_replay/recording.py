@@ -16,6 +16,9 @@ from jaxbridge._errors import BridgeError
 from jaxbridge._replay import graphs
 from jaxbridge._replay.relocation import Kernel, Patch, Take
 
+# A second instance of more kernels than this would cost much memory.
+_ALTERNATION_LIMIT = 256
+
 
 class _Undertaker:
     """Releases one GPU's objects on a thread of its own, so that dropping a function never waits.
@@ -88,14 +91,16 @@ class Template:
         if self._graph and not is_stopped():
             self.recording.undertaker.jobs.put(functools.partial(graphs.destroy, self._graph))
 
-    def for_core(self, width: int) -> _core.Graph:
+    def for_core(self, width: int, lanes_keep_memory: bool) -> _core.Graph:
         """`width` is the length of the address table."""
         by_kernel: dict[int, list[Patch]] = {}
         for patch in self.patches:
             by_kernel.setdefault(patch.kernel, []).append(patch)
         nodes = [(self._nodes[index], self.kernels[index], own) for index, own in by_kernel.items()]
         addresses = _driver.addresses(_core.GRAPH_FUNCTIONS)
-        return _core.Graph(addresses, nodes, width, functools.partial(_Instance, self, self._graph))
+        # A new stream may get a destroyed one's handle, and its lane. Only one instance keeps their launches apart.
+        alternates = len(self.kernels) <= _ALTERNATION_LIMIT and not lanes_keep_memory
+        return _core.Graph(addresses, nodes, width, functools.partial(_Instance, self, self._graph), alternates)
 
 
 class _Instance:

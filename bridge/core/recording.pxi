@@ -32,18 +32,28 @@ GRAPH_FUNCTIONS = ("cuGraphExecKernelNodeSetParams", "cuGraphLaunch")
 
 @cython.final
 @cython.no_gc
-cdef class Lane:
-    """An instance of a graph for one stream. Launches of one instance would wait for each other."""
+cdef class Instance:
     cdef uintptr_t executable
     cdef object owner
-    cdef int64_t stream_key
-    cdef Buffer memory
     # The address table that its kernels hold now, if `is_bound`.
     cdef int64_t* table
-    cdef bint is_bound, is_busy
+    cdef bint is_bound
 
     def __dealloc__(self):
         PyMem_Free(self.table)
+
+
+@cython.final
+@cython.no_gc
+cdef class Lane:
+    """A graph's instances for one stream. Launches of one instance on two streams would wait for each other.
+
+    A loop's results alternate between two addresses, so two instances seldom need changing. They may be the same one.
+    """
+    cdef Instance latest, earlier
+    cdef int64_t stream_key
+    cdef Buffer memory
+    cdef bint is_busy
 
 
 @cython.final
@@ -52,17 +62,19 @@ cdef class Graph:
     """`nodes` holds a handle, a kernel and its patches for each node that has any.
 
     `instantiate()` returns an object with the `handle` of a new instance, which lives as long as it does.
+    Each lane has two if it `alternates`.
     """
     cdef GraphDriver driver
     cdef Node* nodes
     cdef Py_ssize_t node_count, width
     cdef object instantiate
     cdef list lanes
+    cdef bint alternates
 
-    def __cinit__(self, addresses, list nodes, Py_ssize_t width, instantiate):
+    def __cinit__(self, addresses, list nodes, Py_ssize_t width, instantiate, bint alternates):
         for index, name in enumerate(GRAPH_FUNCTIONS):
             (<uintptr_t*>&self.driver)[index] = addresses[name]
-        self.width, self.instantiate, self.lanes = width, instantiate, []
+        self.width, self.instantiate, self.alternates, self.lanes = width, instantiate, alternates, []
         self.nodes = <Node*>zeroed(len(nodes) * sizeof(Node))
         for handle, kernel, patches in nodes:
             self.node_count += 1
@@ -81,35 +93,52 @@ cdef class Graph:
                 lane.is_busy = True
                 return lane
         lane = Lane.__new__(Lane)
-        lane.table = <int64_t*>zeroed(self.width * sizeof(int64_t))
-        lane.owner = self.instantiate()
-        lane.executable, lane.stream_key, lane.is_busy = lane.owner.handle, stream.key, True
+        lane.latest = self.new_instance()
+        lane.earlier = self.new_instance() if self.alternates else lane.latest
+        lane.stream_key, lane.is_busy = stream.key, True
         replaced = self.lanes
         self.lanes = [lane, *replaced[:LANE_LIMIT - 1]]
         return lane
 
+    cdef Instance new_instance(self):
+        cdef Instance instance = Instance.__new__(Instance)
+        instance.table = <int64_t*>zeroed(self.width * sizeof(int64_t))
+        instance.owner = self.instantiate()
+        instance.executable = instance.owner.handle
+        return instance
+
     cdef int launch(self, Lane lane, int64_t* table, uintptr_t stream) except -1:
+        cdef int status
+        if not self.holds(lane.latest, table):
+            lane.latest, lane.earlier = lane.earlier, lane.latest
+            if not self.holds(lane.latest, table):
+                self.bind(lane.latest, table)
+        with nogil:
+            status = self.driver.launch(lane.latest.executable, stream)
+        return check(status)
+
+    cdef inline bint holds(self, Instance instance, int64_t* table) noexcept:
+        return instance.is_bound and memcmp(instance.table, table, self.width * sizeof(int64_t)) == 0
+
+    cdef int bind(self, Instance instance, int64_t* table) except -1:
         cdef Py_ssize_t index, number
         cdef Node* node
         cdef Patch* patch
-        cdef bint has_moved, was_bound = lane.is_bound
-        cdef int status
+        cdef bint has_moved, was_bound = instance.is_bound
         # The driver copies the arguments, so launches in flight keep theirs and all lanes share ours.
-        # The GIL is kept until the launch, because the driver does not lock a graph.
-        lane.is_bound = False
+        # The GIL is kept, because the driver does not lock a graph.
+        instance.is_bound = False
         for index in range(self.node_count):
             node, has_moved = &self.nodes[index], not was_bound
             for number in range(node.patch_count):
                 patch = &node.patches[number]
-                has_moved |= table[patch.region] != lane.table[patch.region]
+                has_moved |= table[patch.region] != instance.table[patch.region]
                 patch.word[0] = <uint64_t>table[patch.region] + patch.addend
             if has_moved:
-                check(self.driver.set_params(lane.executable, node.handle, &node.params))
-        memcpy(lane.table, table, self.width * sizeof(int64_t))
-        lane.is_bound = True
-        with nogil:
-            status = self.driver.launch(lane.executable, stream)
-        return check(status)
+                check(self.driver.set_params(instance.executable, node.handle, &node.params))
+        memcpy(instance.table, table, self.width * sizeof(int64_t))
+        instance.is_bound = True
+        return 0
 
 
 cdef void* zeroed(size_t nbytes) except NULL:
