@@ -266,7 +266,7 @@ cdef object call_plan(Computation self, PyObject** given, Py_ssize_t count, PyOb
     return self._call(args, kwargs, (temp_storage, *self._flatten_out(out)))
 
 
-# With *args, a `def` has its keywords put into a dictionary and taken out again, which is a fifth of a call's work.
+# With *args, a `def` has its keywords put into a dictionary and taken out again, which is a tenth of a call's work.
 # Python reads the signature from the docstring.
 cdef PyMethodDef compute_definition = PyMethodDef(
     b"compute", <void*>call_plan, METH_FASTCALL | METH_KEYWORDS,
