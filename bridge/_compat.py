@@ -335,6 +335,11 @@ def _public_call(compiled: Any) -> None:
     return None
 
 
+def call_compiled(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """JAX has no public way to pass a Compiled the keyword `self`, so JAXBRIDGE_FAST_PATHS does not turn this off."""
+    return compiled.call(compiled._params, *args, **kwargs)[0] if "self" in kwargs else compiled(*args, **kwargs)
+
+
 def xla_stream(device: Any) -> int:
     """The handle of XLA's compute stream on a GPU, or 0 if JAX will not tell."""
 

@@ -191,7 +191,7 @@ def _finish(
 def _call_with_trees(compiled: Any, form: Form, *leaves: Any) -> Sequence[Any]:
     args, kwargs = form.fill(leaves, for_jit=True)
     with _trees.sealed():
-        return jax.tree.leaves(compiled(*args, **kwargs))
+        return jax.tree.leaves(_compat.call_compiled(compiled, args, kwargs))
 
 
 def _call_with_x64(enabled: bool, call: _compat.FlatCall, *leaves: Any) -> Sequence[Any]:

@@ -185,6 +185,15 @@ def test_static_arguments_by_negative_position_or_alone():
     assert (g(2).tolist(), seen) == ([0, 1], [2])
 
 
+@pytest.mark.parametrize("name", ["self", "fn", "params", "args", "kwargs"])
+def test_a_keyword_may_have_any_name(name):
+    jitted, given = jax.jit(lambda x, /, **keywords: x - keywords[name]), {name: X * 3}
+    for fn in (jitted.__wrapped__, jitted, jitted.lower(X, **given).compile()):
+        f = jb.wrap(fn)
+        for call in (f, f, f.plan(X, **given).compute):
+            np.testing.assert_array_equal(call(X, **given), X * -2)
+
+
 def test_jit_keeps_its_compiler_options():
     good = jb.wrap(jax.jit(affine, compiler_options={"xla_embed_ir_in_executable": True}))
     assert good(X).tolist() == [3, 5, 7]
