@@ -1,7 +1,9 @@
 """The built-in backends. Each loads when its library is first seen or asked for."""
 
+import sys
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from jaxbridge._backend import Backend
 from jaxbridge._errors import INSTALL_CUDA
@@ -13,6 +15,16 @@ def _load(name: str) -> Backend:
     return backend
 
 
+def _trace_with_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if "torch._dynamo" not in sys.modules:
+        return NotImplemented
+    # torch.compile carries import statements out as it reads them.
+    from jaxbridge.backends._torch_dynamo import call_eagerly, is_dynamo_compiling, trace
+
+    return (trace if is_dynamo_compiling() else call_eagerly)(function, args, kwargs)
+
+
 register_backend("numpy", load=partial(_load, "numpy"))
 register_backend("jax", load=partial(_load, "jax"))
 register_backend("cupy", load=partial(_load, "cupy"), install=INSTALL_CUDA)
+register_backend("torch", load=partial(_load, "torch"), install="install torch 2.11 or later", trace=_trace_with_torch)

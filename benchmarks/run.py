@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import machine as machines
 import memory
+import pytorch
 import replays
 import speed
 import transfers
 
-PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging"]
+PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging", "torch"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on", nargs="+", choices=["gpu", "cpu"], help="default: the CPU, and a GPU if there is one")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="speed and memory need no GPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="speed, memory and torch need no GPU")
     parser.add_argument("--rounds", type=int, default=41, help="turns that each contender takes")
     parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("benchmark.json"))
@@ -58,6 +59,9 @@ def main() -> int:
             if "staging" in options.parts and machine.is_gpu:
                 result["staging"] = transfers.run(machine, options.rounds)
                 print("", *transfers.table(result["staging"]), sep="\n", flush=True)
+        if "torch" in options.parts and (rows := pytorch.run(name, options.rounds)):
+            result["torch"] = rows
+            print("", *pytorch.table(rows), sep="\n", flush=True)
     options.json.write_text(json.dumps(report, indent=1) + "\n")
     return 0 if all(row["met"] for result in report.values() for part in PARTS for row in result[part]) else 1
 

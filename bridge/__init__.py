@@ -1,4 +1,4 @@
-"""Call JAX-compiled functions on CuPy and NumPy arrays, in place and in stream order."""
+"""Call JAX-compiled functions on CuPy, NumPy and PyTorch arrays, in place and in stream order."""
 
 from importlib import import_module as _import_module
 
@@ -13,6 +13,7 @@ from jaxbridge._empty import empty  # noqa: E402
 from jaxbridge._errors import BridgeError  # noqa: E402
 from jaxbridge._failures import synchronize  # noqa: E402
 from jaxbridge._from_pointer import from_pointer  # noqa: E402
+from jaxbridge._operation import Operation  # noqa: E402
 from jaxbridge._plan import Plan  # noqa: E402
 from jaxbridge._registry import backends, register_backend  # noqa: E402
 from jaxbridge._stats import stats  # noqa: E402
@@ -21,6 +22,7 @@ from jaxbridge._wrap import wrap  # noqa: E402
 __all__ = [
     "Backend",
     "BridgeError",
+    "Operation",
     "Plan",
     "asarray",
     "backends",

@@ -143,6 +143,8 @@ def share(source: Place, target: Backend) -> tuple[Any, str | None]:
     buffer, backend = source
     if buffer.is_staged:
         return None, "only its backend's hooks can reach its memory"
+    if buffer.is_resolved:
+        return None, _transfer.UNRESOLVED
     if not buffer.dtype.isnative or any(step < 0 or step % buffer.dtype.itemsize for step in buffer.strides or ()):
         return None, "DLPack consumers cannot be relied on to take its strides or byte order"
     if buffer.device != HOST:

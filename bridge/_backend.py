@@ -1,10 +1,10 @@
 """What the bridge needs to know about one array library."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import NotImplementedType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,11 +18,15 @@ from jaxbridge._errors import (
 )
 from jaxbridge.staging._pool import Fence
 
+if TYPE_CHECKING:
+    from jaxbridge._operation import Operation
+
 HOST = -1
 """The device number of host memory. A GPU's number is its CUDA ordinal."""
 
 Shape = tuple[int, ...]
 Description = tuple[int, Shape, Shape | None, np.dtype[Any], int]
+Sketch = tuple[Shape, np.dtype[Any], int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -57,6 +61,19 @@ class Backend:
         pool_bytes: `(device) -> int`. How much of a GPU the library holds, for out-of-memory errors.
         supports_dtype: `(dtype) -> bool`. Whether results of this dtype can be made.
         refuse: `(type) -> str | None`. Why a subclass must not be treated as a plain array.
+        exchange_api: The library's `__dlpack_c_exchange_api__` capsule, which reads arrays if there is no
+            `describe`. It checks nothing, so `refuse` and `resolve` must.
+        resolve: `(array) -> array`. The array itself, or a copy if its memory does not hold its values.
+        before_write: `(array) -> str | None`. Told of each array that jaxbridge is about to change. A
+            string refuses, and says why.
+        intercept: `(arrays) -> None | [(shape, dtype, device), ...]`. Given the library's arrays among a
+            call's arguments. A list sends the call to `apply`; an array with None in it is read as usual.
+        apply: `(operation, arguments) -> results`, both flat. Runs an intercepted call through the
+            library's differentiation or tracing.
+        own_results: Results that a GPU made are never left in XLA's pool or the pinned pool, but copied
+            into arrays from `allocate`.
+        strict_capture: Nothing can be compiled or recorded while the library captures a CUDA graph. A
+            call on any stream but the default one is taken for a warm-up, and recorded at once.
     """
 
     name: str
@@ -75,6 +92,13 @@ class Backend:
     pool_bytes: Callable[[int], int] | None = None
     supports_dtype: Callable[[np.dtype[Any]], bool] | None = None
     refuse: Callable[[type], str | None] | None = None
+    exchange_api: Any = None
+    resolve: Callable[[Any], Any] | None = None
+    before_write: Callable[[Any], str | None] | None = None
+    intercept: Callable[[list[Any]], Sequence[Sketch | None] | None] | None = None
+    apply: "Callable[[Operation, list[Any]], Sequence[Any]] | None" = None
+    own_results: bool = False
+    strict_capture: bool = False
 
     def __post_init__(self) -> None:
         subject = f"Backend {self.name!r}"
@@ -90,6 +114,10 @@ class Backend:
         check_hooks(subject, {hook: getattr(self, hook) for hook in HOOKS})
         if self.needs_staging and self.copy_to_host is None:
             raise BridgeValueError(f"{subject} has arrays that need staging. Give it copy_to_host.")
+        if (self.intercept is None) != (self.apply is None):
+            raise BridgeValueError(f"{subject} has only one of intercept and apply. Give it both.")
+        if self.own_results and self.allocate is None:
+            raise BridgeValueError(f"{subject} wants its own results. Give it allocate.")
         fills = self.allocate is not None and (self.needs_staging is not True or self.copy_from_host is not None)
         if self.from_dlpack is None and self.wrap_pointer is None and not fills:
             raise BridgeValueError(
@@ -98,6 +126,7 @@ class Backend:
 
 
 HOOKS = tuple(f.name for f in dataclasses.fields(Backend) if f.name not in ("name", "array_types", "platforms"))
+_FLAGS = ("own_results", "strict_capture")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -114,7 +143,13 @@ def check_hooks(subject: str, hooks: dict[str, Any]) -> None:
     for name, hook in hooks.items():
         if name not in HOOKS:
             raise BridgeTypeError(f"{subject}: there is no hook named {name}. Use one of {', '.join(HOOKS)}.")
-        if not (callable(hook) or (isinstance(hook, bool) if name == "needs_staging" else hook is None)):
+        if name in _FLAGS:
+            if not isinstance(hook, bool):
+                raise BridgeTypeError(f"{subject}: {name} is {hook!r}. Pass True or False.")
+        elif name == "exchange_api":
+            if hook is not None and '"dlpack_exchange_api"' not in repr(hook):
+                raise BridgeTypeError(f"{subject}: {name} is {hook!r}. Pass a type's __dlpack_c_exchange_api__.")
+        elif not (callable(hook) or (isinstance(hook, bool) if name == "needs_staging" else hook is None)):
             raise BridgeTypeError(f"{subject}: {name} is {hook!r}. Pass a function.")
 
 
@@ -128,6 +163,11 @@ def call_hook(backend: Backend, hook: str, *args: Any) -> Any:
 def hook_failure(backend: Backend, hook: str, error: Exception) -> BridgeError:
     kind = BridgeMemoryError if isinstance(error, MemoryError) else BridgeRuntimeError
     return kind(f"the {backend.name} backend's {hook} hook failed ({quoted(error)}).")
+
+
+def announce_write(backend: Backend, array: Any) -> None:
+    if backend.before_write is not None and (cause := call_hook(backend, "before_write", array)):
+        raise BridgeValueError(cause)
 
 
 def as_target(backend: Backend, like_staged: bool = False) -> Backend:

@@ -3,17 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from jaxbridge import _core, _protocols
-from jaxbridge._backend import Backend
+from jaxbridge import _core, _memory, _protocols
+from jaxbridge._backend import Backend, Sketch, call_hook
 from jaxbridge._copying import Place
 from jaxbridge._dtypes import is_numpy_scalar, native
-from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming, type_name
-from jaxbridge._kinds import Role, is_foreign, kind_of, speaks_protocol
+from jaxbridge._errors import BridgeError, BridgeTypeError, BridgeValueError, naming, quoted, type_name
+from jaxbridge._kinds import FUNCTION_TYPES, NOBODY, Role, is_foreign, kind_of, speaks_protocol
 from jaxbridge._source import Source
 from jaxbridge._trees import Outline, Parcel, outline
 
@@ -32,6 +33,7 @@ class Argument:
     location: int | None = None
     is_numpy_scalar: bool = False
     is_staged: bool = False
+    is_resolved: bool = False
     # Of JAX arrays:
     sharding: Any = None
     committed: bool = False
@@ -92,10 +94,23 @@ class Call:
     arguments: list[Argument]
     leaves: list[Any]
     named_trees: list[tuple[str, Any]]
+    intercepted_by: Backend | None = None
 
 
-def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], *, takes_specs: bool = False) -> Call:
-    """Raises for the first argument that cannot be used."""
+def flat_call(arguments: list[Argument], leaves: list[Any]) -> Call:
+    """A call with each leaf as a positional argument."""
+    return Call(Form((_Dynamic(outline(0)[0], False),) * len(leaves), ()), arguments, leaves, [])
+
+
+def examine(
+    source: Source,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    interceptor: object = NOBODY,
+    *,
+    takes_specs: bool = False,
+) -> Call:
+    """Raises for an argument that cannot be used. `interceptor` names the backend that may intercept; None is any."""
     positions, names = source.statics(len(args), tuple(kwargs))
     keywords = tuple(sorted(kwargs))
     labelled = zip(
@@ -105,7 +120,6 @@ def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], *, ta
         strict=True,
     )
     parts: list[_Static | _Dynamic] = []
-    arguments: list[Argument] = []
     leaves: list[Any] = []
     named_trees = []
     for name, value, is_static in labelled:
@@ -115,10 +129,35 @@ def examine(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], *, ta
                 continue
             contents, own_leaves = _outline(value)
         parts.append(_Dynamic(contents, source.compiled is None and contents.needs_parcel()))
-        arguments += _arguments(source.name, name, value, takes_specs)
         leaves += own_leaves
         named_trees.append((name, value))
-    return Call(Form(tuple(parts), keywords), arguments, leaves, named_trees)
+    with naming(source.name):
+        backend, sketches = _intercept(leaves, interceptor)
+    remaining = iter(sketches)
+    arguments = [a for name, tree in named_trees for a in _arguments(source.name, name, tree, takes_specs, remaining)]
+    return Call(Form(tuple(parts), keywords), arguments, leaves, named_trees, backend)
+
+
+def _intercept(leaves: Sequence[Any], interceptor: object) -> tuple[Backend | None, list[Sketch | None]]:
+    """The backend that takes the call, if one does, and its word on each leaf. Only the first is asked."""
+    backends: list[Backend | None] = [None] * len(leaves)
+    for index, leaf in enumerate(leaves):
+        # This leaf is blamed by name later.
+        with suppress(BridgeError):
+            backends[index] = kind_of(type(leaf)).backend
+    first = next((b for b in backends if b and b.intercept and interceptor in (None, b.name)), None)
+    own = [index for index, backend in enumerate(backends) if backend is first]
+    answer = None if first is None else call_hook(first, "intercept", [leaves[index] for index in own])
+    if first is None or answer is None:
+        return None, []
+    try:
+        sketches = dict(zip(own, answer, strict=True))
+        hash(tuple(sketches.values()))
+    except (TypeError, ValueError) as error:
+        raise BridgeTypeError(
+            f"the {first.name} backend's intercept must give None, or a tuple for each array ({quoted(error)})."
+        ) from error
+    return first, [sketches.get(index) for index in range(len(leaves))]
 
 
 def _static(value: Any) -> _Static:
@@ -139,13 +178,19 @@ def _outline(value: Any) -> tuple[Outline, list[Any]]:
         raise BridgeValueError(f"JAX cannot flatten it ({error}). Pass a valid pytree.") from error
 
 
-def _arguments(function: str, name: str, tree: Any, takes_specs: bool) -> Iterator[Argument]:
+def _arguments(
+    function: str, name: str, tree: Any, takes_specs: bool, sketches: Iterator[Sketch | None]
+) -> Iterator[Argument]:
     for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
         path = name + jax.tree_util.keystr(keys)
         subject = f"{function}: argument {path}"
         with naming(subject):
-            is_spec = takes_specs and isinstance(leaf, jax.ShapeDtypeStruct)
-            argument = _read_spec(leaf, path, subject) if is_spec else read_leaf(leaf, path, subject)
+            if not isinstance(leaf, FUNCTION_TYPES) and (sketch := next(sketches, None)) is not None:
+                argument = _read_sketch(sketch, kind_of(type(leaf)).backend, path, subject)
+            elif takes_specs and isinstance(leaf, jax.ShapeDtypeStruct):
+                argument = _read_spec(leaf, path, subject)
+            else:
+                argument = read_leaf(leaf, path, subject)
         if argument.role is not Role.FUNCTION:
             yield argument
         elif isinstance(leaf, functools.partial):
@@ -170,7 +215,7 @@ def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None
 
 
 def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
-    role, _, backend, _ = kind_of(type(leaf))
+    role, _, backend, *_ = kind_of(type(leaf))
     if role is Role.JAX:
         _refuse_deleted(leaf)
         return Argument(
@@ -197,7 +242,13 @@ def read_leaf(leaf: Any, path: str, subject: str) -> Argument:
         location=buffer.device,
         is_numpy_scalar=is_numpy_scalar(leaf),
         is_staged=buffer.is_staged,
+        is_resolved=buffer.is_resolved,
     )
+
+
+def _read_sketch(sketch: Sketch, backend: Backend | None, path: str, subject: str) -> Argument:
+    model = _memory.dense(1, *sketch, None)
+    return Argument(path, subject, Role.FOREIGN, backend, model.shape, model.dtype, location=model.device)
 
 
 def _read_spec(spec: Any, path: str, subject: str) -> Argument:

@@ -12,6 +12,8 @@ class Caller:
 
     def __init__(self, router: Router) -> None:
         self._router, self._has_no_statics = router, not router.source.may_have_statics
+        # Results that are asked for in another library leave the arguments' differentiation behind.
+        self._interceptor: object = router.options.to
 
     def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
         return self._router.source.statics(count, keywords)

@@ -12,7 +12,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import MethodType, SimpleNamespace
@@ -439,6 +439,25 @@ def wide_integers() -> Scope | None:
         return functools.partial(import_module("jax._src.config").explicit_x64_dtypes, "allow")
     except (ImportError, AttributeError):
         return None
+
+
+def current_settings() -> Scope:
+    """A scope that brings this thread's present JAX settings back, on any thread. It does nothing if JAX will not tell.
+
+    This corrects values rather than saving time, so JAXBRIDGE_FAST_PATHS does not turn it off.
+    """
+    holders = getattr(jax.config, "_value_holders", {}).values()
+    values = [(holder, holder.value) for holder in holders if callable(holder)]
+
+    @contextmanager
+    def scope() -> Iterator[None]:
+        with ExitStack() as stack:
+            for holder, value in values:
+                if holder.value is not value:
+                    stack.enter_context(holder(value))
+            yield
+
+    return scope
 
 
 def stand_in(spec: Any) -> Any:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxbridge import _copying, _core, _driver, _dtypes, _failures, _jax_ops, _memory, _pending, _runtime, _staged
-from jaxbridge._backend import HOST
+from jaxbridge._backend import HOST, announce_write
 from jaxbridge._call import read_array
 from jaxbridge._copying import Place
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import STAGING
 from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming
+from jaxbridge._transfer import UNRESOLVED
 
 
 def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
@@ -33,6 +34,8 @@ def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
         if not _dtypes.is_numeric(dtype) or _dtypes.native(dtype) != _dtypes.native(wanted):
             raise BridgeTypeError(f"its dtype is {dtype}, and dst's is {wanted}. Cast it first.")
     start = _checked_offset(offset, destination.buffer.size, math.prod(shape))
+    with naming("copyto: argument dst"):
+        announce_write(destination.backend, dst)
     if destination.buffer.size:
         _failures.attempt("copyto", lambda: fill(destination, src, source, start))
 
@@ -42,6 +45,8 @@ def writable(dst: Any) -> Place:
     if place is None:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
     buffer = place.buffer
+    if buffer.is_resolved:
+        raise BridgeValueError(f"{UNRESOLVED}. Pass a plain array.")
     if buffer.readonly or _dtypes.is_numpy_scalar(dst):
         raise BridgeValueError("it is read-only. Pass a writable array.")
     if buffer.is_broadcast():

@@ -1,11 +1,13 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxbridge._backend import Backend, Description
 from jaxbridge._compat import EntryPoints, Unchecked
+
+_Class = TypeVar("_Class", bound=type)
 
 DRIVER_FUNCTIONS: tuple[str, ...]
 GRAPH_FUNCTIONS: tuple[str, ...]
@@ -42,6 +44,7 @@ class Buffer:
     dense: bool
     readonly: bool
     is_staged: bool
+    is_resolved: bool
     owner: Any
     size: int
     dtype: np.dtype[Any]
@@ -61,6 +64,7 @@ def describe_ndarray(array: np.ndarray) -> Buffer: ...
 def describe_dlpack(array: Any) -> Buffer: ...
 def from_description(description: Any, owner: object) -> Buffer: ...
 def make_array(buffer: Buffer, backend: Backend) -> Any: ...
+def allocate_like(model: Buffer, backend: Backend) -> Buffer: ...
 def meet(a: Buffer, b: Buffer) -> bool: ...
 def overlapping(buffers: list[Buffer | None]) -> set[int] | None: ...
 
@@ -169,6 +173,8 @@ class Slot:
 class Route:
     fetch: Callable[[list[Any]], None] | None
     lifeline: Callable[[], object] | None
+    announce: Callable[[list[Any]], None] | None
+    is_intercepted: bool
     def call(self, leaves: list[Any], buffers: list[Any]) -> Any: ...
     def stand_before(self, inner: Route) -> None: ...
 
@@ -249,6 +255,7 @@ class Errand:
 
 class Replay(Route):
     patience: int
+    watched: Backend | None
     is_installed: bool
     def __init__(self, *, function: str, fallback: Route, gpu: Gpu, out_tree: Any, patience: int) -> None: ...
     def install(self, **settings: Any) -> None: ...
@@ -256,10 +263,13 @@ class Replay(Route):
 
 class Computation:
     _has_one_result: bool
+    def _call_flat(self, leaves: tuple[Any, ...]) -> Any: ...
 
+def called_directly(subclass: _Class) -> _Class: ...
 def compute(self: Computation, /, *args: Any, out: Any = None, temp_storage: Any = None, **kwargs: Any) -> Any: ...
 
 class Function:
+    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def _find_route(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], buffers: list[Any]

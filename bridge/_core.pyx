@@ -26,6 +26,7 @@ from libc.string cimport memcmp, memcpy
 
 import collections
 import enum
+import functools
 import weakref
 from operator import index as index_of
 
@@ -36,7 +37,7 @@ from jaxbridge import _backend, _dtypes, _kinds, _registry
 from jaxbridge._errors import (
     BridgeBufferError, BridgeCaptureError, BridgeDriverError, BridgeError, BridgeTypeError, quoted,
 )
-from jaxbridge.staging import _host
+from jaxbridge.staging import _host, _pool
 
 include "core/state.pxi"
 include "core/dlpack.pxi"

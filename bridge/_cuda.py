@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxbridge import _compat, _core, _devices, _driver
 from jaxbridge._backend import Backend, Guest
-from jaxbridge._errors import BridgeError
+from jaxbridge._errors import BridgeCaptureError, BridgeError
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 
@@ -51,6 +51,20 @@ def current_stream(backend: Backend, ordinal: int) -> Iterator[tuple[_core.Gpu, 
     """A library's stream on one GPU, with that GPU current. Raises if the stream is capturing."""
     with entered(gpu(ordinal)) as device:
         yield device, device.current_stream(backend)
+
+
+def capture_objection(backend: Backend | None, ordinal: int) -> str | None:
+    """Why nothing may be compiled or recorded now, if that would spoil a library's capture."""
+    if backend is None or not backend.strict_capture:
+        return None
+    try:
+        with current_stream(backend, ordinal):
+            return None
+    except BridgeCaptureError:
+        return (
+            f"The current {backend.name} stream is capturing a CUDA graph, which compiling or recording would spoil. "
+            "Run the same step once beforehand, on a stream other than the default or wrapped with replay=True."
+        )
 
 
 def _staging_stream(ordinal: int) -> int:

@@ -104,6 +104,8 @@ def _result_crossing(route: DispatchRoute | EagerRoute, wraps: bool) -> Crossing
         return Crossing("staged", f"they are wanted on {_devices.location_name(location)}")
     if not wraps:
         return Crossing("copied", f"{declines}, so they go into arrays from its allocate")
+    if backend.own_results and location != HOST:
+        return Crossing("copied", f"{backend.name} must own their memory")
     if isinstance(route, EagerRoute):
         return Crossing("copied", "the function may keep them")
     return Crossing("shared", f"{backend.name} gets XLA's memory")
@@ -117,7 +119,7 @@ def _missing_for_input(argument: Argument, crossing: Crossing) -> Iterator[Missi
         yield _missing(backend, "describe", "given an address, XLA would read its arrays in place")
         if backend.allocate_pinned is None:
             yield _missing(backend, "allocate_pinned", "its copies would use memory of its own choice, reused")
-    elif backend.describe is None and not issubclass(backend.array_types[0], np.ndarray | np.generic):
+    elif not (backend.describe or backend.exchange_api or issubclass(backend.array_types[0], np.ndarray | np.generic)):
         yield _missing(backend, "describe", "its arrays would be read more quickly")
     if location != HOST:
         yield from _missing_stream(backend)
@@ -133,7 +135,7 @@ def _missing_for_results(target: Target, wraps: bool) -> Iterator[MissingHook]:
         yield _missing(backend, "wrap_pointer", f"taking {_devices.location_name(target.location)} memory saves a copy")
         if backend.allocate is None:
             yield _missing(backend, "allocate", "results would stay on the GPU")
-    elif backend.wrap_pointer is None:
+    elif backend.wrap_pointer is None and not backend.own_results:
         yield _missing(backend, "wrap_pointer", "results would be made more quickly than by DLPack")
     if target.location != HOST:
         yield from _missing_stream(backend)

@@ -67,6 +67,8 @@ class Intake:
             self._must_copy = self._dtype != argument.dtype and not self.is_ferried
             self._fixed = Crossing("staged", f"XLA cannot reach it, so {argument.library.name}'s copy_to_host reads it")
             self.action = Action.CONVERT if self.action == Action.DONATE else self.action
+        elif argument.is_resolved and self._fixed is None:
+            self._fixed = Crossing("copied", _transfer.UNRESOLVED)
 
     def _decide(self) -> tuple[Action, Crossing | None]:
         """The action, and the crossing if it does not depend on an array's strides and address."""
@@ -133,6 +135,11 @@ class Intake:
             self._permit(self.crossing(buffer))
         return _staged.request(self.argument.subject, Place(buffer, self.argument.library), self.is_ferried)
 
+    def accept_resolved(self, buffer: Buffer) -> None:
+        with naming(self.argument.subject):
+            self._permit(self.crossing(buffer))
+        _core.counters.copied_bytes += buffer.nbytes
+
     def copy(self, leaf: Any, buffer: Buffer, crossing: Crossing | None = None) -> Buffer:
         """A private copy that XLA can be shown."""
         with naming(self.argument.subject):
@@ -164,13 +171,16 @@ class Intake:
 
 
 def fetcher(intakes: Sequence[Intake]) -> Callable[[list[Any]], None] | None:
-    """What replaces a call's staged buffers by copies on the host, if it has any."""
+    """What replaces a call's staged buffers by copies on the host and answers for resolved ones, if it has any."""
     staged = [(index, intake) for index, intake in enumerate(intakes) if intake.argument.is_staged]
+    resolved = [(index, intake) for index, intake in enumerate(intakes) if intake.argument.is_resolved]
 
     def fetch(buffers: list[Any]) -> None:
+        for index, intake in resolved:
+            intake.accept_resolved(buffers[index])
         requests = {index: intake.request(buffers[index]) for index, intake in staged if buffers[index].is_staged}
         _staged.receive(list(requests.values()))
         for index, request in requests.items():
             buffers[index] = request.landing
 
-    return fetch if staged else None
+    return fetch if staged or resolved else None

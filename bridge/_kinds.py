@@ -31,8 +31,12 @@ class Kind(NamedTuple):
     token: int
     backend: Backend | None
     describe: Any
-    """The backend's hook, if none of its arrays needs staging."""
+    """The backend's hook, if none of its arrays needs staging or resolving."""
+    intercept: Any
 
+
+NOBODY = object()
+"""In place of the name of the backend that may intercept a call."""
 
 _tokens = itertools.count()
 
@@ -53,9 +57,8 @@ def kind_of(cls: type) -> Kind:
     if kind is None:
         generation = _registry.generation[0]
         role, backend = _classify(cls)
-        kind = Kind(
-            role, next(_tokens), backend, None if backend is None or backend.needs_staging else backend.describe
-        )
+        describe = None if backend is None or backend.needs_staging or backend.resolve else backend.describe
+        kind = Kind(role, next(_tokens), backend, describe, backend and backend.intercept)
         _registry.remember(cls, kind, generation)
     return kind
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxbridge import _copying, _core, _devices, _dtypes, _memory, _staged
-from jaxbridge._backend import HOST, Backend, Shape, call_hook, reaches
+from jaxbridge._backend import HOST, Backend, Shape, reaches
 from jaxbridge._copying import Place
 from jaxbridge._core import Buffer
 from jaxbridge._errors import BridgeBufferError
@@ -46,18 +46,8 @@ def duplicate(subject: str, source: Place, backend: Backend, location: int) -> A
 
 def allocate(backend: Backend, shape: Shape, dtype: np.dtype[Any], location: int) -> tuple[Any, Buffer]:
     """The `allocate` hook's array, checked."""
-    array = call_hook(backend, "allocate", shape, dtype, None if backend.needs_staging is True else location)
-    buffer = _core.describe(array, backend) if isinstance(array, backend.array_types) else None
-    if (
-        buffer is None
-        or (buffer.shape, buffer.dtype, buffer.dense, buffer.readonly) != (shape, dtype, True, False)
-        or not (buffer.is_staged or buffer.device == location)
-    ):
-        raise BridgeBufferError(
-            f"the {backend.name} backend's allocate did not return a writable, C-ordered {dtype}{list(shape)} "
-            f"on {_devices.location_name(location)}. Fix that hook."
-        )
-    return array, buffer
+    buffer = _core.allocate_like(_memory.dense(1, shape, dtype, location, None), backend)
+    return buffer.owner, buffer
 
 
 def can_wrap(backend: Backend, location: int) -> bool:

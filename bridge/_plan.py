@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
-from jaxbridge import _core, _cuda, _devices, _dtypes, _runtime, _trees
+from jaxbridge import _compat, _core, _cuda, _devices, _dtypes, _runtime, _trees
 from jaxbridge._call import Argument, Call, examine
 from jaxbridge._caller import Caller
 from jaxbridge._destinations import Destinations, examine_destinations
 from jaxbridge._eager import eager_reason
 from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from jaxbridge._interception import InterceptedRoute
 from jaxbridge._kinds import Role
 from jaxbridge._placement import place
 from jaxbridge._program import HiddenInputsError, Program
@@ -43,6 +44,7 @@ class Plan(Caller, _core.Computation):
             raise BridgeTypeError(f"{name}: compute keeps the keyword {min(reserved)} for itself. Pass it by position.")
         call = examine(router.source, args, kwargs, takes_specs=True)
         self._form, self._setting = call.form, router.settle(call)
+        self._settings = _compat.current_settings()
         self._types = list(map(_type_of, call.arguments, call.leaves))
         self._program = self._compile(call)
         self._out_types = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._program.out_types]
@@ -137,21 +139,34 @@ class Plan(Caller, _core.Computation):
             del leaves[index]
         return leaves
 
-    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras) -> None:
-        self._examine_extras(examine(self._router.source, args, kwargs), extras)
+    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, interceptor: object) -> None:
+        call = examine(self._router.source, args, kwargs, interceptor)
+        if call.intercepted_by is None:
+            self._examine_extras(call, extras)
 
     def _build_route(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, config_id: int
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, interceptor: object, config_id: int
     ) -> _core.Route:
-        call = examine(self._router.source, args, kwargs)
+        call = examine(self._router.source, args, kwargs, interceptor)
         self._check(call)
-        setting, destinations = self._setting, self._examine_extras(call, extras)
-        if (reason := eager_reason(call.arguments, is_compiled=True)) is not None:
-            return self._router.route_eagerly(call, setting, reason, destinations)
-        route = self._router.route(call, setting, self._program, destinations, eager=True)
+        route = self._choose_route(call, extras)
         # A plan keeps its program when JAX's caches are cleared.
         route.lifeline = None
         return route
+
+    def _choose_route(self, call: Call, extras: _Extras) -> _core.Route:
+        router, setting = self._router, self._setting
+        if call.intercepted_by is not None:
+            if extras is not None and any(out is not None for out in extras[1:]):
+                raise BridgeValueError(
+                    f"{router.source.name}: {call.intercepted_by.name} is differentiating or tracing this call, "
+                    "and cannot follow it into out. Leave out out, or turn gradients off."
+                )
+            return InterceptedRoute(router, call, setting, self._settings)
+        destinations = self._examine_extras(call, extras)
+        if (reason := eager_reason(call.arguments, is_compiled=True)) is not None:
+            return router.route_eagerly(call, setting, reason, destinations)
+        return router.route(call, setting, self._program, destinations, eager=True)
 
     def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras) -> Any:
         if extras is not None:

@@ -4,17 +4,17 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _devices, _trees
+from jaxbridge import _compat, _core, _cuda, _devices, _trees
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument, Call, Form
 from jaxbridge._core import FULL_ALIGNMENT
 from jaxbridge._devices import Device
-from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError
+from jaxbridge._errors import BridgeCaptureError, BridgeRuntimeError, BridgeTypeError
 from jaxbridge._kinds import Role
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
@@ -58,26 +58,62 @@ class Program:
         return text is None or "side_effect=true" in text
 
 
+class Trace(NamedTuple):
+    """A program before it is compiled. Of a Compiled there is no `jaxpr`."""
+
+    jaxpr: Any
+    out_types: list[Any]
+    out_tree: Any
+    precision: Precision
+    donates: bool
+    compiler_options: dict[str, Any]
+    lifeline: Callable[[], object] | None
+
+
+def trace(source: Source, call: Call, device: Device, forced: bool, precision: Precision) -> Trace:
+    if source.compiled is not None:
+        program = _adopt(source, call, precision)
+        return Trace(None, program.out_types, program.compiled.out_tree, precision, any(program.donated), {}, None)
+    traced, lowered, precision = _lower(source, call, _specs(call, device, forced, precision), device, precision)
+    donates = any(info.donated for info in jax.tree.leaves(lowered.args_info))
+    # Keeping JAX's own object would keep every lifeline to it alive.
+    jaxpr, lifeline = traced.jaxpr.replace(), weakref.ref(traced.jaxpr)
+    options = blueprint.options if (blueprint := _compat.blueprint(lowered)) else {}
+    return Trace(jaxpr, list(jaxpr.out_avals), lowered.out_tree, precision, donates, options, lifeline)
+
+
 class Programs:
     """A function's programs. Each lives as long as some route uses it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._programs: weakref.WeakValueDictionary[tuple[Any, ...], Program] = weakref.WeakValueDictionary()
+        self._programs: weakref.WeakValueDictionary[frozenset[Any], Program] = weakref.WeakValueDictionary()
 
     def get(self, call: Call, device: Device, forced: bool, precision: Precision, config_id: int) -> Program:
         """`forced` says that arrays sharded over several devices are to be gathered on `device`."""
         source = self._source
         if source.compiled is not None:
             return _adopt(source, call, precision)
-        pairs = zip(call.arguments, call.leaves, strict=True)
-        specs = [_spec(argument, leaf, device, forced, precision) for argument, leaf in pairs]
-        key = (call.form, tuple((type(spec), spec) for spec in specs), device, precision, config_id)
+        specs = _specs(call, device, forced, precision)
+        # A frozenset remembers its hash, which JAX cannot work out for a program that goes as Python exits.
+        key = frozenset([(call.form, tuple((type(spec), spec) for spec in specs), device, precision, config_id)])
         program = self._programs.get(key)
         if program is None or (program.lifeline is not None and program.lifeline() is None):
+            _refuse_during_capture(source, call)
             program = self._programs[key] = _compile(source, call, specs, device, precision)
             _core.counters.compiles += 1
         return program
+
+
+def _refuse_during_capture(source: Source, call: Call) -> None:
+    for backend, location in dict.fromkeys((argument.backend, argument.location) for argument in call.arguments):
+        if location is not None and location != HOST and (objection := _cuda.capture_objection(backend, location)):
+            raise BridgeCaptureError(f"{source.name} has not been compiled for these arguments. {objection}")
+
+
+def _specs(call: Call, device: Device, forced: bool, precision: Precision) -> list[Any]:
+    pairs = zip(call.arguments, call.leaves, strict=True)
+    return [_spec(argument, leaf, device, forced, precision) for argument, leaf in pairs]
 
 
 def _spec(argument: Argument, leaf: Any, device: Device, forced: bool, precision: Precision) -> Any:
@@ -93,19 +129,26 @@ def _spec(argument: Argument, leaf: Any, device: Device, forced: bool, precision
     return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=sharding, weak_type=argument.is_weak)
 
 
-def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
+def _lower(
+    source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision
+) -> tuple[Any, Any, Precision]:
+    """The function traced and lowered, and the precision that this took."""
     try:
         with precision.scope(), _on(device):
             args, kwargs = call.form.fill([_compat.stand_in(spec) for spec in specs], for_jit=True)
             traced = source.jitted.trace(*args, **kwargs)
             with _trees.sealed():
-                lowered = traced.lower()
+                return traced, traced.lower(), precision
     except Exception as error:
         if precision is not Precision.WIDE_INTEGERS:
             _blame_ragged_list(source, call, error)
             raise
         # Parts of JAX, argmax for one, cannot handle int64 unless x64 is fully on.
-        return _compile(source, call, specs, device, Precision.WIDE)
+        return _lower(source, call, specs, device, Precision.WIDE)
+
+
+def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
+    traced, lowered, precision = _lower(source, call, specs, device, precision)
     with precision.scope(), _on(device), _trees.sealed():
         compiled = _scope_callbacks(source, lowered, precision).compile()
     program = _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))

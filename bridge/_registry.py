@@ -15,6 +15,8 @@ from jaxbridge._errors import BridgeError, BridgeImportError, BridgeTypeError, B
 
 _GROUP = "jaxbridge.backends"
 
+Tracer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
 
 @dataclass(eq=False)
 class _Layer:
@@ -25,6 +27,7 @@ class _Layer:
     hooks: dict[str, Any] = field(default_factory=dict)
     loaded: Backend | None = None
     is_discovered: bool = False
+    trace: Tracer | None = None
 
 
 _log = logging.getLogger("jaxbridge")
@@ -37,6 +40,8 @@ _effective: dict[str, Backend] = {}
 resolved_types: dict[type, Any] = {}
 generation = [0]
 
+tracers: list[Tracer] = []
+
 
 def register_backend(
     backend: Backend | str,
@@ -44,6 +49,7 @@ def register_backend(
     load: Callable[[], Backend] | None = None,
     install: str | None = None,
     replace: bool = False,
+    trace: Tracer | None = None,
     **hooks: Any,
 ) -> Callable[[], None]:
     """Add a backend or change its hooks, and return a function that undoes this.
@@ -54,6 +60,9 @@ def register_backend(
             name, is first seen.
         install: The remedy shown if `load` fails.
         replace: Allow a name that is registered already.
+        trace: `(function, args, kwargs) -> results | NotImplemented`. What a compiler that reads Python
+            bytecode finds in place of a wrapped function's call, perhaps before the backend has loaded. While
+            one watches new frames, it is also given each real call, to make with that compiler off.
         hooks: Replacements for hooks of the named backend, which keeps the rest. They need `replace=True`.
     """
     if isinstance(backend, Backend) and load is None and not hooks:
@@ -63,6 +72,9 @@ def register_backend(
         name, layer = backend, _Layer(load, install or f"install {backend}", hooks)
     else:
         raise BridgeTypeError("register_backend takes a Backend, or a name together with either load= or hooks.")
+    if not (trace is None or callable(trace)):
+        raise BridgeTypeError(f"register_backend: trace is {trace!r}. Pass a function.")
+    layer.trace = trace
     if hooks:
         _discover()
     with _lock:
@@ -206,4 +218,5 @@ def _load_entry_point(point: metadata.EntryPoint) -> Backend:
 def _invalidate(name: str) -> None:
     _effective.pop(name, None)
     resolved_types.clear()
+    tracers[:] = [layer.trace for layers in _layers.values() for layer in _active(layers) if layer.trace][::-1]
     generation[0] += 1

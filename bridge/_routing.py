@@ -1,21 +1,22 @@
 """Choosing a signature's route."""
 
+import copy
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbridge import _compat, _core, _cuda, _devices, _driver, _failures, _precision, _registry
-from jaxbridge._backend import HOST, is_jax
-from jaxbridge._call import Call
+from jaxbridge._backend import HOST, announce_write, is_jax
+from jaxbridge._call import Argument, Call
 from jaxbridge._destinations import Destinations, Filling
 from jaxbridge._devices import Device
 from jaxbridge._dispatch import DispatchRoute
 from jaxbridge._eager import EagerRoute, eager_reason
-from jaxbridge._errors import BridgeValueError
+from jaxbridge._errors import BridgeError, BridgeValueError, naming
 from jaxbridge._options import Options
 from jaxbridge._placement import Placement, Target, choose_target, place, target_like
 from jaxbridge._precision import Precision
@@ -42,6 +43,14 @@ class Router:
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options = source, options
         self._programs, self._views, self._building = Programs(source), _core.ViewCache(), threading.RLock()
+        self.retained: list[object] = []
+        """What backends want kept for as long as the function lives."""
+
+    def with_options(self, options: Options) -> "Router":
+        """It shares this one's programs."""
+        twin = copy.copy(self)
+        twin.options = options
+        return twin
 
     def settle(self, call: Call) -> Setting:
         precision = _precision.choose(call.arguments, self.options.x64, self.source.expected_types)
@@ -56,8 +65,8 @@ class Router:
         with self._building, _warming_up(setting.placement.device):
             return _failures.attempt(self.source.name, compile_, only_memory=True)
 
-    def route_call(self, call: Call, config_id: int) -> _core.Route:
-        setting, destinations = self.settle(call), Destinations(len(call.arguments))
+    def route_call(self, call: Call, config_id: int, setting: Setting | None = None) -> _core.Route:
+        setting, destinations = setting or self.settle(call), Destinations(len(call.arguments))
         reason = eager_reason(call.arguments, is_compiled=self.source.compiled is not None)
         if reason is None:
             with suppress(HiddenInputsError):
@@ -69,13 +78,24 @@ class Router:
         if self.options.replay:
             raise refusal(self.source.name, reason)
         target = self._target(call, setting.placement, destinations)
-        route = EagerRoute(self.source, call.form, call.arguments, *setting, self.options, reason, target)
-        return _filled(route, destinations.count, destinations)
+        eager = EagerRoute(self.source, call.form, call.arguments, *setting, self.options, reason, target)
+        route = _filled(eager, destinations.count, destinations)
+        route.announce = _announcer([], destinations)
+        return route
 
     def route(
         self, call: Call, setting: Setting, program: Program, destinations: Destinations, *, eager: bool
     ) -> _core.Route:
         """`eager` records at the first call."""
+        route = self._choose(call, setting, program, destinations, eager)
+        pairs = enumerate(zip(call.arguments, program.donated, strict=True))
+        donated = [(index, argument) for index, (argument, is_donated) in pairs if is_donated and not self.options.copy]
+        route.announce = _announcer(donated, destinations)
+        return route
+
+    def _choose(
+        self, call: Call, setting: Setting, program: Program, destinations: Destinations, eager: bool
+    ) -> _core.Route:
         name, placement, mode = self.source.name, setting.placement, _mode()
         target = self._target(call, placement, destinations)
         dispatch = DispatchRoute(name, call.arguments, program, placement, self.options, self._views, target)
@@ -135,6 +155,24 @@ def _mode() -> str:
     if mode not in ("0", "1", "check"):
         raise BridgeValueError(f"{_VARIABLE} is {mode!r}. Set it to 0, 1 or check, or unset it.")
     return mode
+
+
+def _announcer(
+    donated: Sequence[tuple[int, Argument]], destinations: Destinations
+) -> Callable[[list[Any]], None] | None:
+    written = [*donated, *enumerate(destinations.given, destinations.count)]
+    written = [(index, array) for index, array in written if array.backend and array.backend.before_write]
+
+    def announce(leaves: list[Any]) -> None:
+        for index, array in written:
+            try:
+                announce_write(array.library, leaves[index])
+            except BridgeError:
+                # Entered only now, since that takes longer than the hook does.
+                with naming(array.subject):
+                    raise
+
+    return announce if written else None
 
 
 def _filled(route: _core.Route, count: int, destinations: Destinations) -> _core.Route:

@@ -16,12 +16,15 @@ from jaxbridge.staging._host import aligned_copy
 
 # Staging into a JAX array compiles a copy for each shape, which smaller arrays do not repay.
 _STAGED_INTO_JAX_BYTES = 1 << 20
+UNRESOLVED = "its memory does not hold its values as they are"
 
 
 def obstacle(buffer: Buffer) -> str | None:
     """Why XLA cannot use this memory as it is."""
     if buffer.is_staged:
         return "XLA cannot reach its memory"
+    if buffer.is_resolved:
+        return UNRESOLVED
     if buffer.is_shareable():
         return None
     if not buffer.dtype.isnative:

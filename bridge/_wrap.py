@@ -8,11 +8,12 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 
-from jaxbridge import _core, _devices
+from jaxbridge import _compat, _core, _devices, _registry
 from jaxbridge._call import examine
 from jaxbridge._caller import Caller
 from jaxbridge._errors import BridgeRuntimeError
 from jaxbridge._explain import Report, report
+from jaxbridge._interception import InterceptedRoute
 from jaxbridge._options import Options
 from jaxbridge._plan import Plan
 from jaxbridge._routing import Router
@@ -20,6 +21,7 @@ from jaxbridge._source import Source, is_jitted
 from jaxbridge._transformed import call_transformed
 
 
+@_core.called_directly
 class Wrapped(Caller, _core.Function):
     """A JAX function that takes and returns the caller's own arrays. Made by `wrap`."""
 
@@ -28,11 +30,17 @@ class Wrapped(Caller, _core.Function):
         super().__init__(Router(source, options))
         self._source = source
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for trace in _registry.tracers:
+            if (results := trace(self, args, kwargs)) is not NotImplemented:
+                return results
+        return super().__call__(*args, **kwargs)
+
     def __repr__(self) -> str:
         return f"<jaxbridge.wrap of {self._source.name}>"
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Wrapped | Method":
-        return self if instance is None else Method(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.__class__ = _Member
 
     # Like any function, it is its own copy.
     def __copy__(self) -> Self:
@@ -58,18 +66,40 @@ class Wrapped(Caller, _core.Function):
 
     # The compiled core calls the rest.
 
-    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None) -> None:
-        examine(self._source, args, kwargs)
+    def _bind(self, instance: object, owner: type | None = None) -> "Wrapped | Method":
+        return self if instance is None else Method(self, instance)
 
-    def _build_route(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, config_id: int) -> _core.Route:
-        return self._router.route_call(examine(self._source, args, kwargs), config_id)
+    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, interceptor: object) -> None:
+        examine(self._source, args, kwargs, interceptor)
+
+    def _build_route(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, interceptor: object, config_id: int
+    ) -> _core.Route:
+        call = examine(self._source, args, kwargs, interceptor)
+        if call.intercepted_by is None:
+            return self._router.route_call(call, config_id)
+        return InterceptedRoute(self._router, call, self._router.settle(call), _compat.current_settings())
 
     def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None) -> Any:
         return call_transformed(self._source, args, kwargs)
 
 
+@_core.called_directly
+class _Member(Wrapped):
+    """One that is defined in a class, whose binding a bytecode compiler must be able to read.
+
+    The others bind in the core, since torch 2.11 takes any attribute with a Python `__get__` for a method.
+    """
+
+    __get__ = Wrapped._bind
+
+
 # A wrapped function bound to an instance. Its docstring is the function's.
 class Method:
+    # torch 2.11 hashes a blank instance as it traces.
+    __func__: Wrapped = None  # type: ignore[assignment]
+    __self__: object = None
+
     def __init__(self, function: Wrapped, instance: object) -> None:
         self.__func__, self.__self__ = function, instance
 

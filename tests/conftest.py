@@ -159,8 +159,15 @@ def _library_fixture(names):
 
 
 lib = _library_fixture(libraries.LIBRARIES)
-mutable = _library_fixture(["numpy", "cupy", "numpy-staged"])
+mutable = _library_fixture(["numpy", "cupy", "numpy-staged", "torch", "torch-gpu"])
+numpy_like = _library_fixture(["numpy", "cupy", "numpy-staged"])
 shared = _library_fixture(["numpy", "cupy"])
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, default_device):
+    """For torch."""
+    return request.param
 
 
 @pytest.fixture

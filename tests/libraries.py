@@ -11,6 +11,7 @@ import textwrap
 
 import jax
 import numpy as np
+import pytest
 from deferred import Deferred
 
 import jaxbridge as jb
@@ -118,6 +119,39 @@ class CuPy(NumPy):
         array[...] = self.array(values)
 
 
+class Torch(NumPy):
+    name = "torch"
+
+    def __init__(self, device="cpu"):
+        self.xp = pytest.importorskip("torch")
+        self.type, self.device = self.xp.Tensor, device
+
+    def array(self, values):
+        values = np.array(values, order="C")
+        raw = self.xp.tensor(values.reshape(-1).view(np.uint8), device=self.device)
+        dtype = getattr(self.xp, values.dtype.name)
+        return raw.view(dtype).view(values.shape) if values.size else raw.new_empty(values.shape, dtype=dtype)
+
+    def read(self, array):
+        assert array.device.type == self.device
+        dtype = jax.numpy.dtype(str(array.dtype).removeprefix("torch."))
+        if not array.numel():
+            return np.empty(array.shape, dtype)
+        dense = array.detach().cpu().reshape(-1).clone(memory_format=self.xp.contiguous_format)
+        return dense.view(self.xp.uint8).numpy().view(dtype).reshape(array.shape)
+
+    def view(self, array, index):
+        """Torch has no negative strides, so this has gaps instead."""
+        values = self.read(array)[index]
+        return self.array(np.stack([values, values], -1))[..., 0]
+
+    def pointer(self, array):
+        return array.data_ptr()
+
+    def has(self, dtype):
+        return hasattr(self.xp, np.dtype(dtype).name) and not np.dtype(dtype).name.endswith("int4")
+
+
 class Boxed:
     """An array type with nothing but the DLPack methods."""
 
@@ -220,8 +254,11 @@ LIBRARIES = {
     "cupy": CuPy,
     "jax-gpu": Jax,
     "numpy-staged": NumPy,
+    "torch": Torch,
+    "torch-gpu": functools.partial(Torch, "cuda"),
+    "torch-staged": Torch,
 }
-ON_GPU = {"cupy", "jax-gpu", "numpy-staged", "deferred-gpu"}
+ON_GPU = {"cupy", "jax-gpu", "numpy-staged", "deferred-gpu", "torch-gpu", "torch-staged"}
 
 
 def floats(*values):

@@ -70,11 +70,11 @@ def views(draw):
 
 
 @given(views())
-def test_any_view(mutable, case):
+def test_any_view(numpy_like, case):
     values, recipe = case
-    block, expected = mutable.array(values), recipe(np, values)
-    mutable.check(identity(recipe(mutable.xp, block)), expected)
-    mutable.check(block, values)
+    block, expected = numpy_like.array(values), recipe(np, values)
+    numpy_like.check(identity(recipe(numpy_like.xp, block)), expected)
+    numpy_like.check(block, values)
 
 
 @given(views(), st.sampled_from(["numpy", "jax"]), st.sampled_from([None, True]))

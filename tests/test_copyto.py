@@ -19,7 +19,7 @@ def test_from_any_library(lib, mutable):
     for shape, offset in [((2, 3), 7), ((60,), 0), ((), 59), ((0,), 60)]:
         dst = mutable.array(np.zeros(shape, np.float32))
         jb.copyto(dst, lib.array(VALUES), offset=offset)
-        mutable.check(dst, VALUES.reshape(-1)[offset:][: dst.size].reshape(shape))
+        mutable.check(dst, VALUES.reshape(-1)[offset:][: int(np.prod(shape))].reshape(shape))
 
 
 def test_into_a_staged_array(lib, request):

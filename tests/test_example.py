@@ -1,3 +1,4 @@
+import os
 import pathlib
 import re
 import subprocess
@@ -5,6 +6,7 @@ import sys
 
 import pytest
 from libraries import run_python
+from tensors import needs_torch
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -16,6 +18,14 @@ def test_the_sampler_finds_the_posterior(library, route):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "posterior check: passed" in done.stdout
     assert ("as one graph" in done.stdout) == (library == "cupy" and route != "dispatch")
+
+
+@needs_torch
+def test_training_through_a_simulator(device):
+    command = [sys.executable, ROOT / "examples" / "pendulum.py", "--device", device]
+    env = os.environ | ({"JAX_PLATFORMS": "cpu"} if device == "cpu" else {})
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
+    assert (done.returncode, "training check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_the_backend_tutorial():

@@ -196,7 +196,10 @@ GPU_HOOKS = ["describe", "wrap_pointer", "current_stream", "allocate", "make_con
 
 
 def test_every_hook_has_its_fault():
-    assert {*HOST_HOOKS["deferred"], *HOST_HOOKS["plugin"], *GPU_HOOKS, "pool_bytes"} == set(_backend.HOOKS)
+    in_test_interception = {"intercept", "apply", "resolve", "before_write"}
+    no_functions = {"exchange_api", "own_results", "strict_capture"}
+    here = {*HOST_HOOKS["deferred"], *HOST_HOOKS["plugin"], *GPU_HOOKS, "pool_bytes"}
+    assert here | in_test_interception | no_functions == set(_backend.HOOKS)
 
 
 @pytest.mark.parametrize("lib", HOST_HOOKS, indirect=True)

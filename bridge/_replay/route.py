@@ -4,15 +4,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxbridge import _core, _cuda, _driver, _making, _memory, _strided, _transfer
-from jaxbridge._backend import HOST, Backend
+from jaxbridge import _core, _cuda, _driver, _memory, _strided, _transfer
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import STAGING
 from jaxbridge._destinations import Destinations
 from jaxbridge._dispatch import DispatchRoute
 from jaxbridge._donation import first_donor
 from jaxbridge._dtypes import is_numeric
-from jaxbridge._errors import BridgeBufferError, BridgeCaptureError, BridgeValueError, naming
+from jaxbridge._errors import BridgeCaptureError, BridgeValueError, naming
 from jaxbridge._intake import Crossing
 from jaxbridge._replay import graphs, relocation
 from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
@@ -58,6 +57,8 @@ class ReplayRoute(_core.Replay):
             out_tree=dispatch.program.compiled.out_tree,
             patience=0 if self._is_eager or self._recorder.is_recorded else PATIENCE,
         )
+        if self._home is not None and self._home.strict_capture:
+            self.watched = self._home
 
     @property
     def reason(self) -> str:
@@ -79,6 +80,11 @@ class ReplayRoute(_core.Replay):
         else:
             self.decide()
 
+    def hurry(self) -> None:
+        """The call may be a warm-up for a capture, in which it would be too late to record."""
+        self.decide(must=True)
+        self.watched = None
+
     def decide(self, must: bool = False) -> bool:
         """Record now if that is sound and, unless it `must`, pays. Returns whether calls are replayed."""
         with self._deciding:
@@ -95,6 +101,9 @@ class ReplayRoute(_core.Replay):
         recorder = self._recorder
         with _cuda.entered(self._gpu), _driver.relaxed():
             recorder.analyse()
+            if not recorder.is_recorded and (objection := _cuda.capture_objection(self._home, self._gpu.ordinal)):
+                self.dispatch.reason = "it has not been recorded"
+                raise BridgeCaptureError(objection)
             if not must:
                 self._check_that_it_pays()
             recording = recorder.record()
@@ -105,7 +114,8 @@ class ReplayRoute(_core.Replay):
     def _check_that_it_pays(self) -> None:
         recorder, intakes = self._recorder, self.dispatch.intakes
         inputs, results = (sum(model.nbytes for model in side) for side in (recorder.inputs, recorder.results))
-        if inputs + results + self.dispatch.program.scratch_bytes > SIZE_LIMIT:
+        saves_a_copy = self._home is not None and self._home.own_results
+        if inputs + results + self.dispatch.program.scratch_bytes > SIZE_LIMIT and not saves_a_copy:
             raise Obstacle(f"it works on more than {SIZE_LIMIT >> 20} MiB, so replay would save no time")
         staged = sum(intake.argument.nbytes for intake in intakes if intake.is_ferried)
         if staged + (results if self._home is None else 0) > _core.SHUTTLE_SIZE:
@@ -194,18 +204,5 @@ class ReplayRoute(_core.Replay):
             destination = _memory.dense(destination.pointer, source.shape, source.dtype, source.device, None)
         _strided.copy_range(_cuda.Link(self._gpu, stream), destination, 0, source, 0, source.size)
 
-    def allocate_by_hook(self, model: Buffer) -> Buffer:
-        assert self._home is not None
-        return _allocate(self._home, model)
-
     def allocate_scratch(self, nbytes: int) -> Buffer:
-        if self._home is None:
-            return _memory.scratch((nbytes,), _memory.BYTE, self._gpu.ordinal, STAGING)
-        return _allocate(self._home, _memory.dense(1, (nbytes,), _memory.BYTE, self._gpu.ordinal, None))
-
-
-def _allocate(backend: Backend, model: Buffer) -> Buffer:
-    array, buffer = _making.allocate(backend, model.shape, model.dtype, model.device)
-    if buffer.device == HOST:
-        raise BridgeBufferError(f"the {backend.name} backend's allocate gave no address on the GPU. Fix that hook.")
-    return buffer.with_owner(array)
+        return _memory.scratch((nbytes,), _memory.BYTE, self._gpu.ordinal, STAGING)

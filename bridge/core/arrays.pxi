@@ -3,11 +3,31 @@
 cdef object ndarray = numpy.ndarray
 cdef object numpy_scalar = numpy.generic
 cdef object call_hook = _backend.call_hook, hook_failure = _backend.hook_failure
+cdef object Block = _pool.Block
 cdef int64_t STRIDE_CLAMP = <int64_t>1 << 58
 
 
 cpdef Buffer describe(array, backend):
-    """Read an array of `backend`'s library. No stream is ordered and no data is touched."""
+    """Read an array of `backend`'s library. No stream is ordered, and only `resolve` touches data."""
+    cdef Buffer buffer
+    resolve = backend.resolve
+    if resolve is None:
+        return describe_memory(array, backend)
+    try:
+        resolved = resolve(array)
+    except Exception as error:
+        raise hook_failure(backend, "resolve", error) from error
+    if resolved is array:
+        return describe_memory(array, backend)
+    if not isinstance(resolved, backend.array_types):
+        raise BridgeTypeError(f"the {backend.name} backend's resolve returned {type(resolved)}. Fix that hook.")
+    buffer = describe_memory(resolved, backend)
+    # A write to it would be lost.
+    buffer.is_resolved = buffer.readonly = True
+    return buffer
+
+
+cdef Buffer describe_memory(array, backend):
     hook = backend.describe
     if backend.needs_staging is not False and needs_staging(array, backend):
         return describe_staged(array, backend)
@@ -16,6 +36,8 @@ cpdef Buffer describe(array, backend):
     if hook is not None:
         description = call_hook(backend, "describe", array)
         return describe_staged(array, backend) if description is NotImplemented else from_description(description, array)
+    if backend.exchange_api is not None:
+        return describe_exchanged(array, backend)
     if PyObject_TypeCheck(array, <PyTypeObject*>ndarray):
         return describe_ndarray(array)
     if PyObject_TypeCheck(array, <PyTypeObject*>numpy_scalar):
@@ -77,6 +99,24 @@ cpdef Buffer describe_dlpack(array):
     return from_capsule(capsule)
 
 
+cdef Buffer describe_exchanged(array, backend):
+    cdef DLPackExchangeAPI* table = <DLPackExchangeAPI*>PyCapsule_GetPointer(backend.exchange_api, EXCHANGE)
+    cdef DLTensor tensor
+    while table != NULL and table.major != 1:
+        table = table.previous
+    if table == NULL or table.borrow_tensor == NULL:
+        return describe_dlpack(array)
+    try:
+        table.borrow_tensor(<PyObject*>array, &tensor)
+    except Exception as error:
+        # A C++ backtrace may follow the first line.
+        raise BridgeBufferError(
+            f"DLPack cannot describe it ({quoted(error).splitlines()[0]}). "
+            "Pass a dense array that has memory of its own, on the host or a GPU."
+        ) from error
+    return from_tensor(&tensor, array)
+
+
 cpdef Buffer from_description(description, owner, bint is_staged=False):
     cdef Buffer buffer
     cdef int axis
@@ -104,7 +144,12 @@ cpdef Buffer from_description(description, owner, bint is_staged=False):
 
 cdef Buffer from_capsule(capsule):
     cdef bint readonly
-    cdef DLTensor* tensor = open_capsule(capsule, &readonly)
+    cdef Buffer buffer = from_tensor(open_capsule(capsule, &readonly), capsule)
+    buffer.readonly = readonly
+    return buffer
+
+
+cdef Buffer from_tensor(DLTensor* tensor, owner):
     cdef Element element = dlpack_elements.get(tensor.code << 8 | tensor.bits)
     cdef int axis, device
     if element is None or tensor.lanes != 1:
@@ -123,8 +168,7 @@ cdef Buffer from_capsule(capsule):
     if tensor.ndim > 0 and tensor.shape == NULL:
         raise BridgeBufferError("its DLPack shape is null. Fix what exported it.")
     cdef uintptr_t pointer = <uintptr_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
-    cdef Buffer buffer = new_buffer(tensor.ndim, element, pointer, device, capsule)
-    buffer.readonly = readonly
+    cdef Buffer buffer = new_buffer(tensor.ndim, element, pointer, device, owner)
     for axis in range(tensor.ndim):
         buffer.dims[axis] = tensor.shape[axis]
         if tensor.strides != NULL:
@@ -139,6 +183,8 @@ cpdef object make_array(Buffer buffer, backend, Buffer model=None):
 
     The memory must have no negative stride. `model`, if given, differs from `buffer` in nothing but its address.
     """
+    if backend.own_results and is_recycled(buffer):
+        return NotImplemented
     hook = backend.wrap_pointer
     if model is not None and type(hook) is FieldCloner:
         return (<FieldCloner>hook).make(buffer, model)
@@ -155,3 +201,44 @@ cpdef object make_array(Buffer buffer, backend, Buffer model=None):
     if array is None:
         raise BridgeTypeError(f"the {backend.name} backend made None for an array. Fix wrap_pointer or from_dlpack.")
     return array
+
+
+cdef bint is_recycled(Buffer buffer) except -1:
+    """Whether this is a new result in a pool that reuses it without regard to the streams that a library tracks."""
+    if type(buffer.owner) is Lease:
+        return buffer.device != HOST and (<Lease>buffer.owner).exclusive
+    return type(buffer.owner) is Block and buffer.owner.is_pinned
+
+
+cpdef Buffer allocate_like(Buffer model, backend):
+    """The memory of a new array from the `allocate` hook, checked. The array is its owner."""
+    cdef Buffer buffer = None
+    shape = model.known_shape if model.known_shape is not None else model.shape
+    try:
+        array = backend.allocate(shape, model.element.dtype, None if backend.needs_staging is True else model.device)
+    except Exception as error:
+        raise hook_failure(backend, "allocate", error) from error
+    if isinstance(array, backend.array_types):
+        buffer = describe_memory(array, backend)
+    if (
+        buffer is None or not buffer.is_like(model) or not buffer.dense or buffer.readonly
+        or not (buffer.is_staged or buffer.device == model.device)
+    ):
+        raise BridgeBufferError(
+            f"the {backend.name} backend's allocate did not return a writable, C-ordered {model.dtype}{list(shape)} "
+            f"on {'cpu' if model.device == HOST else f'cuda:{model.device}'}. Fix that hook."
+        )
+    buffer.owner = array
+    return buffer
+
+
+cdef Buffer allocate_on_gpu(Buffer model, backend):
+    cdef Buffer buffer = allocate_like(model, backend)
+    if buffer.is_staged:
+        raise BridgeBufferError(f"the {backend.name} backend's allocate gave no address on the GPU. Fix that hook.")
+    return buffer
+
+
+cdef inline bint can_be_result(donated, Buffer memory, Buffer model, backend) except -1:
+    """Whether a donated array may itself be returned for the result that has overwritten it."""
+    return type(donated) is backend.array_types[0] and memory.is_like(model)

@@ -59,11 +59,12 @@ cdef class Buffer:
     """Memory with a shape, strides in bytes and a dtype. It keeps that memory's owner alive.
 
     One that `is_staged` has no address: its owner is an array that only its backend's hooks can read.
+    One that `is_resolved` is a private copy, made because an array's own memory does not hold its values.
     """
     cdef readonly uintptr_t pointer
     cdef readonly int64_t nbytes
     cdef readonly int device
-    cdef readonly bint dense, is_staged
+    cdef readonly bint dense, is_staged, is_resolved
     cdef public bint readonly
     cdef readonly object owner
     cdef Element element
@@ -145,6 +146,13 @@ cdef class Buffer:
         """Whether XLA can use this memory as it is."""
         cdef size_t mask = (HOST_ALIGNMENT if self.device == HOST else <size_t>GPU_ALIGNMENT) - 1
         return self.dense and self.pointer & mask == 0 and self.element.native and self.element.code >= 0
+
+    cdef bint is_like(self, Buffer other) noexcept:
+        """Whether the two have the same shape and dtype."""
+        return (
+            self.element is other.element and self.ndim == other.ndim
+            and memcmp(self.dims, other.dims, self.ndim * sizeof(int64_t)) == 0
+        )
 
     cpdef bint is_broadcast(self) noexcept:
         cdef int axis

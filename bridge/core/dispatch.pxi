@@ -75,6 +75,10 @@ cdef class Route:
     cdef public object fetch
     # A weak reference that dies when JAX would retrace.
     cdef public object lifeline
+    # `(leaves)`, which tells backends of the arrays that are about to be changed; or None.
+    cdef public object announce
+    # Whether it only hands the call to a backend. Then the buffers of that backend's arrays are None.
+    cdef public bint is_intercepted
 
     cdef object launch(self, list leaves, list buffers):
         return self.run(leaves, buffers)
@@ -239,7 +243,7 @@ cdef class Dispatch(Route):
         for index in range(len(results)):
             outlet = self.outlets[index]
             if type(outlet) is Berth:
-                results[index] = self.hand_over(<Buffer>results[index], None)
+                results[index] = self.hand_over(<Buffer>results[index], None, None)
                 continue
             if type(outlet) is not Buffer:
                 if outlet is not None:
@@ -250,12 +254,27 @@ cdef class Dispatch(Route):
                 buffer = lend_like(<Buffer>outlet, results[index], pointer, self.target, self.gpu, stream, donors)
             else:
                 buffer = lend(results[index], self.target, self.gpu, stream, True, donors)
-            results[index] = self.hand_over(buffer, <Buffer>outlet)
+            results[index] = self.hand_over(buffer, <Buffer>outlet, stream)
         return results
 
-    cdef inline object hand_over(self, Buffer buffer, Buffer model):
+    cdef inline object hand_over(self, Buffer buffer, Buffer model, Stream stream):
         array = make_array(buffer, self.target, model)
-        return self.rebuild(buffer) if array is NotImplemented else array
+        if array is not NotImplemented:
+            return array
+        if stream is not None and stream.key and buffer.dense and self.target.own_results:
+            return self.move_out(buffer, stream)
+        return self.rebuild(buffer)
+
+    cdef object move_out(self, Buffer lent, Stream stream):
+        """A result in the target library's own memory: the donated array that it lies in, or a copy."""
+        cdef Buffer own = (<Lease>lent.owner).donor
+        if own is not None and can_be_result(own.owner, own, lent, self.target):
+            return own.owner
+        own = allocate_on_gpu(lent, self.target)
+        if lent.nbytes:
+            self.gpu.copy(own.pointer, lent.pointer, lent.nbytes, stream.handle())
+        tally.copied_bytes += lent.nbytes
+        return own.owner
 
     cdef uintptr_t wait(self, Stream stream, list outputs) except? 1:
         if self.anchor >= 0:

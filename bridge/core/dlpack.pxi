@@ -15,6 +15,7 @@ cdef enum:
 
 cdef const char* LEGACY = "dltensor"
 cdef const char* VERSIONED = "dltensor_versioned"
+cdef const char* EXCHANGE = "dlpack_exchange_api"
 
 cdef struct DLTensor:
     void* data
@@ -40,6 +41,16 @@ cdef struct DLManagedTensorVersioned:
     void (*deleter)(DLManagedTensorVersioned*) noexcept nogil
     uint64_t flags
     DLTensor tensor
+
+cdef struct DLPackExchangeAPI:
+    uint32_t major
+    uint32_t minor
+    DLPackExchangeAPI* previous
+    void* allocate
+    void* export_tensor
+    void* import_tensor
+    # Fills in a description that is good until Python next runs. On failure it sets a Python exception.
+    int (*borrow_tensor)(PyObject*, DLTensor*) except -1
 
 # One allocation holds an export in either layout, followed by its shape and strides.
 cdef struct Export:

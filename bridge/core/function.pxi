@@ -1,5 +1,14 @@
 # The call itself: flatten, read each leaf, find the route, run it.
 
+cdef extern from *:
+    """
+    #define copy_call_slot(to, from) (((PyTypeObject*)(to))->tp_call = ((PyTypeObject*)(from))->tp_call)
+    #define has_frame_evaluator() \
+        (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+    """
+    void copy_call_slot(type to, type source)
+    bint has_frame_evaluator()
+
 cdef enum:
     ROUTE_LIMIT = 256
     CALLS_PER_COLLECTION = 256
@@ -13,6 +22,7 @@ cdef object kind_of = _kinds.kind_of
 cdef dict kinds = _registry.resolved_types
 cdef tuple NO_STATICS = ((), ())
 cdef list generation = _registry.generation
+cdef object NOBODY = _kinds.NOBODY
 
 
 cdef bint all_leaves(tuple args) except -1:
@@ -22,6 +32,16 @@ cdef bint all_leaves(tuple args) except -1:
         if kind is None or (<tuple>kind)[0] is FUNCTION or (<tuple>kind)[0] is GUEST:
             return False
     return True
+
+
+cdef object intercept(flat, tuple kind):
+    """None, or an iterator over what a backend says of its arrays among these leaves."""
+    cdef list arrays = []
+    for leaf in flat:
+        if (<tuple>(kinds.get(type(leaf)) or kind_of(type(leaf))))[2] is kind[2]:
+            arrays.append(leaf)
+    sketches = kind[4](arrays)
+    return None if sketches is None else iter(sketches)
 
 
 cdef class Caller:
@@ -34,6 +54,8 @@ cdef class Caller:
     # Loops repeat a signature, and an object that has been hashed once is quicker to look up.
     cdef bytes _latest_key
     cdef public bint _has_no_statics
+    # The name of the one backend that may intercept a call; None for any.
+    cdef public object _interceptor
 
     def __cinit__(self):
         self._routes, self._splits, self._latest_key = {}, {}, b""
@@ -42,14 +64,30 @@ cdef class Caller:
         return current_config()
 
     cdef object _call(self, tuple args, dict kwargs, tuple extras):
+        if has_frame_evaluator():
+            # A bytecode compiler would go to work on our frames and on JAX's. Its backend can turn it off.
+            for trace in _registry.tracers:
+                results = trace(functools.partial(self._call_again, args, kwargs, extras), (), {})
+                if results is not NotImplemented:
+                    return results
+        return self._call_unseen(args, kwargs, extras)
+
+    def _call_again(self, tuple args, dict kwargs, tuple extras):
+        return self._call_unseen(args, kwargs, extras)
+
+    cdef object _call_unseen(self, tuple args, dict kwargs, tuple extras):
         cdef list leaves = [], buffers = []
-        cdef Route route = self._route(args, kwargs, extras, leaves, buffers)
+        cdef Route route = self._route(args, kwargs, extras, self._interceptor, leaves, buffers)
         if route is None:
             return self._call_transformed(args, kwargs, extras)
+        if route.is_intercepted:
+            return route.launch(leaves, buffers)
         if extras is not None and is_suspect(buffers, extras):
-            self._diagnose(args, kwargs, extras)
+            self._diagnose(args, kwargs, extras, NOBODY)
         if unsettled:
             self._raise_failures()
+        if route.announce is not None:
+            route.announce(leaves)
         tally.calls += 1
         # Each execution leaves JAX something to free later, and an unchecked one never does that itself.
         if tally.calls % CALLS_PER_COLLECTION == 0:
@@ -68,9 +106,9 @@ cdef class Caller:
             is_first = False
 
     def _find_route(self, tuple args, dict kwargs, list leaves, list buffers):
-        return self._route(args, kwargs, None, leaves, buffers)
+        return self._route(args, kwargs, None, NOBODY, leaves, buffers)
 
-    cdef Route _route(self, tuple args, dict kwargs, tuple extras, list leaves, list buffers):
+    cdef Route _route(self, tuple args, dict kwargs, tuple extras, interceptor, list leaves, list buffers):
         """The route for these arguments, or None under a JAX transformation. Fills in the two lists."""
         cdef Route route
         cdef int64_t config_id
@@ -80,7 +118,7 @@ cdef class Caller:
         if config_id == 0:
             return None
         try:
-            key = self._read(args, kwargs, extras, config_id, leaves, buffers)
+            key = self._read(args, kwargs, extras, interceptor, config_id, leaves, buffers)
             if key is None:
                 return None
             route = self._routes.get(key)
@@ -88,14 +126,14 @@ cdef class Caller:
             failure = error
         else:
             if route is None or (route.lifeline is not None and route.lifeline() is None):
-                route = self._build_route(args, kwargs, extras, config_id)
+                route = self._build_route(args, kwargs, extras, interceptor, config_id)
                 self._routes[key] = route
                 if len(self._routes) > ROUTE_LIMIT:
                     self._routes.pop(next(iter(self._routes)), None)
             return route
         # Only now is it worth finding out which argument is at fault.
         try:
-            self._diagnose(args, kwargs, extras)
+            self._diagnose(args, kwargs, extras, interceptor)
             raise failure
         finally:
             failure = None
@@ -112,11 +150,14 @@ cdef class Caller:
             split = self._splits[form] = self._find_statics(len(args), tuple(kwargs))
         return <tuple>split
 
-    cdef object _read(self, tuple args, dict kwargs, tuple extras, int64_t config_id, list leaves, list buffers):
+    cdef object _read(
+        self, tuple args, dict kwargs, tuple extras, interceptor, int64_t config_id, list leaves, list buffers
+    ):
         cdef tuple positions, names, kind
         cdef list statics = None, dynamic
         cdef Buffer buffer
         cdef Words words
+        asked = sketches = None
         positions, names = self._split(args, kwargs)
         if positions or names:
             statics = []
@@ -144,7 +185,13 @@ cdef class Caller:
                 role = kind[0]
                 push(&words, kind[1])
                 buffer = None
-                if role is FOREIGN or role is GUEST:
+                if kind[4] is not None and asked is None and (interceptor is None or interceptor == kind[2].name):
+                    asked = kind[2]
+                    sketches = intercept(flat, kind)
+                if sketches is not None and kind[2] is asked and (sketch := next(sketches)) is not None:
+                    # No array's first word is negative.
+                    push(&words, -token_by_value(sketch))
+                elif role is FOREIGN or role is GUEST:
                     buffer = self._read_array(leaf, kind, &words)
                 elif role is JAX:
                     array = leaf
@@ -193,7 +240,7 @@ cdef class Caller:
             buffer, backend = self._adopt(leaf)
             push(words, token_of(backend))
         push(words, buffer.element.token << 8 | buffer.ndim)
-        push(words, 2 * <int64_t>buffer.device + buffer.is_staged)
+        push(words, 4 * <int64_t>buffer.device + 2 * buffer.is_resolved + buffer.is_staged)
         for axis in range(buffer.ndim):
             push(words, buffer.dims[axis])
         return buffer
@@ -224,9 +271,21 @@ cdef class Function(Caller):
     def __call__(self, /, *args, **kwargs):
         return self._call(args, kwargs, None)
 
+    def __get__(self, instance, owner):
+        return self._bind(instance, owner)
+
+
+def called_directly(type subclass):
+    """Class decorator: the interpreter skips the class's Python `__call__`, which is there to be read."""
+    copy_call_slot(subclass, Function)
+    return subclass
+
 
 cdef class Computation(Caller):
     cdef public bint _has_one_result
+
+    def _call_flat(self, tuple leaves):
+        return self._call(leaves, {}, None)
 
     cdef int64_t _config(self) except -1:
         # A plan is compiled, so JAX's settings no longer matter.

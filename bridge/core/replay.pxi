@@ -1,6 +1,7 @@
 # The replay route: give each of a recording's regions an address, and launch it on the caller's stream.
 
 cdef object NO_ROOM = object()
+cdef Element BYTE = element_of(numpy.dtype(numpy.uint8))
 
 
 @cython.final
@@ -33,10 +34,12 @@ cdef class Errand:
 cdef class Replay(Route):
     """The per-call half of the replay route. Its Python subclass supplies the policy methods.
 
-    Calls take `fallback` until `install` has been called. `consider` is called after `patience` of them.
+    Calls take `fallback` until `install` has been called. `consider` is called after `patience` of them,
+    and `hurry` as soon as the `watched` backend is on a stream other than the default.
     """
     cdef Route fallback
     cdef public int64_t patience
+    cdef public object watched
     cdef object function, unflatten, home, target
     cdef Gpu gpu
     cdef Graph graph
@@ -83,6 +86,8 @@ cdef class Replay(Route):
         cdef Stream stream, other
         cdef list others = None
         cdef bint is_captured
+        if self.graph is None and self.watched is not None and self.gpu.stream_of(self.watched).key != LEGACY_STREAM:
+            self.hurry()
         if self.graph is None:
             if self.patience == 0:
                 self.consider()
@@ -260,11 +265,10 @@ cdef class Replay(Route):
     cdef object inherit(self, Outlet outlet, donated, Buffer memory):
         """A result on a donated array's memory, or NotImplemented."""
         cdef Buffer model = outlet.model
-        if (
-            type(donated) is self.home.array_types[0] and memory.element is model.element and memory.ndim == model.ndim
-            and memcmp(memory.dims, model.dims, model.ndim * sizeof(int64_t)) == 0
-        ):
+        if can_be_result(donated, memory, model, self.home):
             return donated
+        if self.home.own_results:
+            return NotImplemented
         return make_array(model.at(memory.pointer, memory.device, self.first_donor(memory)), self.home, model)
 
     cdef Buffer copy_input(self, Inlet inlet, list leaves, list buffers, Errand errand):
@@ -286,12 +290,16 @@ cdef class Replay(Route):
                 return (<FieldAllocator>hook).make(model)
             except Exception as error:
                 raise hook_failure(self.home, "allocate", error) from error
-        return self.allocate_by_hook(model)
+        return allocate_on_gpu(model, self.home)
 
     cdef Buffer allocate_bytes(self, int64_t nbytes):
-        cdef Buffer block
-        if self.home is None or type(self.home.allocate) is not FieldAllocator:
+        cdef Buffer model
+        if self.home is None:
             return self.allocate_scratch(nbytes + XLA_ALIGNMENT)
+        if type(self.home.allocate) is not FieldAllocator:
+            model = new_buffer(1, BYTE, 0, self.gpu.ordinal, None)
+            model.dims[0] = nbytes + XLA_ALIGNMENT
+            return allocate_on_gpu(model, self.home)
         try:
             return (<FieldAllocator>self.home.allocate).block(nbytes + XLA_ALIGNMENT, self.gpu.ordinal)
         except Exception as error:

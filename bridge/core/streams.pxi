@@ -47,6 +47,10 @@ cdef int check(int status) except -1:
     return 0
 
 
+cdef inline bint is_same_source(known, source) except -1:
+    return known is source or (type(source) is int and type(known) is int and known == source)
+
+
 @cython.final
 @cython.no_gc
 cdef class Stream:
@@ -141,7 +145,7 @@ cdef class Gpu:
         try:
             source = None if hook is None else hook(self.ordinal)
             # A per-thread stream is one object on every thread, so it is looked at anew.
-            if stream is None or stream.source is not source or stream.key < 0:
+            if stream is None or stream.key < 0 or not is_same_source(stream.source, source):
                 stream = Stream(source)
                 replaced = self.recent_stream
                 self.recent_stream = stream

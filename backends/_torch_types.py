@@ -1,0 +1,31 @@
+"""PyTorch's dtypes and devices, and jaxbridge's."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+HOST = -1
+
+_NAMES = [
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *(f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+]
+
+TORCH_DTYPES: dict[np.dtype[Any], Any] = {np.dtype(getattr(ml_dtypes, n, n)): getattr(torch, n) for n in _NAMES}
+NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def torch_device(device: int | None) -> Any:
+    return torch.device("cpu") if device == HOST else torch.device("cuda", device)
+
+
+def sketch(tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
+    """A tensor's shape, dtype and device. It needs no memory. A symbolic size becomes a condition of the trace."""
+    if tensor.dtype not in NUMPY_DTYPES or not (tensor.is_cuda or tensor.is_cpu):
+        # Reading it says what is wrong, and with which argument.
+        return None
+    return tuple(map(int, tensor.shape)), NUMPY_DTYPES[tensor.dtype], tensor.device.index if tensor.is_cuda else HOST

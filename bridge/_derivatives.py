@@ -1,0 +1,67 @@
+"""JAX's transformations of a traced program, each as a flat function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+Flat = Callable[..., Sequence[Any]]
+
+# Printing, and references that are made and dropped within the program.
+_REPEATABLE_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "InternalMutableArrayEffect")
+
+
+def unrepeatable_effect(jaxpr: Any) -> str | None:
+    """A derivative runs the program again, which is right only if that gives the same values and changes nothing."""
+    return min({type(effect).__name__ for effect in jaxpr.effects} - set(_REPEATABLE_EFFECTS), default=None)
+
+
+def adjoint(jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
+    def backward(*leaves: Any) -> Sequence[Any]:
+        fn, primals, cotangents = _restricted(jaxpr, leaves, inputs, outputs)
+        # JAX's vjp is the plain transpose. Conjugating does nothing to real numbers.
+        return _conjugated(jax.vjp(fn, *primals)[1](_conjugated(cotangents)))
+
+    return backward
+
+
+def linearised(jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
+    def forward(*leaves: Any) -> Sequence[Any]:
+        tangents: Sequence[Any] = jax.jvp(*_restricted(jaxpr, leaves, inputs, outputs))[1]
+        return tangents
+
+    return forward
+
+
+def batched(out_axes: list[int | None], jaxpr: Any, axes: Sequence[int | None], size: int) -> Flat:
+    def mapped(*leaves: Any) -> Sequence[Any]:
+        return jax.vmap(lambda *each: _evaluate(jaxpr, each), tuple(axes), out_axes, axis_size=size)(*leaves)
+
+    return mapped
+
+
+def _restricted(
+    jaxpr: Any, leaves: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]
+) -> tuple[Flat, list[Any], list[Any]]:
+    """The program from some of its inputs to some of its outputs; those inputs; and the leaves that follow its own."""
+    count = len(jaxpr.in_avals)
+
+    def fn(*varied: Any) -> Sequence[Any]:
+        replacements = dict(zip(inputs, varied, strict=True))
+        results = _evaluate(jaxpr, [replacements.get(index, leaves[index]) for index in range(count)])
+        return [results[index] for index in outputs]
+
+    return fn, [leaves[index] for index in inputs], list(leaves[count:])
+
+
+def _evaluate(jaxpr: Any, leaves: Sequence[Any]) -> list[Any]:
+    # A Python number is wider here if the derivative needed x64 and the program did not.
+    pairs = zip(leaves, jaxpr.in_avals, strict=True)
+    cast = [x if jax.typeof(x).dtype == wanted.dtype else jnp.asarray(x, wanted.dtype) for x, wanted in pairs]
+    return list(jax.extend.core.jaxpr_as_fun(jaxpr)(*cast))
+
+
+def _conjugated(arrays: Sequence[Any]) -> list[Any]:
+    return [jnp.conj(x) if jnp.iscomplexobj(x) else x for x in arrays]

@@ -1,0 +1,167 @@
+"""Operation: one signature of a wrapped function, in the flat form that a library's differentiation wants."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxbridge import _compat, _core, _derivatives, _dtypes, _program
+from jaxbridge._backend import Backend
+from jaxbridge._call import Argument, Call, examine, flat_call
+from jaxbridge._caller import Caller
+from jaxbridge._errors import BridgeBufferError, BridgeRuntimeError, BridgeTypeError
+from jaxbridge._kinds import NOBODY, Role
+from jaxbridge._placement import choose_target
+from jaxbridge._routing import Router, Setting
+from jaxbridge._source import Source
+from jaxbridge._trees import outline
+
+_DERIVED_LIMIT = 64
+
+
+class Operation:
+    """A wrapped function at one signature, from flat arguments to flat results. A backend's `apply` is given one.
+
+    It changes no argument, is compiled when it is first called, and keeps JAX's settings as they were when the
+    call was made. Its arguments are the backend's arrays, JAX arrays and numbers. Derived operations are cached.
+
+    Attributes:
+        name: The function's name, for errors.
+        out_specs: A `jax.ShapeDtypeStruct` for each result. PRNG keys stay JAX arrays.
+        device: Where the results are made: a CUDA ordinal, or -1 for the host.
+    """
+
+    def __init__(self, backend: Backend, router: Router, call: Call, setting: Setting, settings: _compat.Scope) -> None:
+        source, options, device = router.source, router.options, setting.placement.device
+        with settings(), jax.disable_jit(False):
+            self._trace = _program.trace(source, call, device, options.device is not None, setting.precision)
+        if self._trace.donates:
+            if options.copy is False:
+                raise BridgeBufferError(
+                    f"{source.name}: {backend.name} may need its donated arguments again, so they must be copied, "
+                    "but copy=False. Donate nothing, or allow the copy with copy=None."
+                )
+            router = router.with_options(replace(options, copy=True))
+        self.name = source.name
+        self.out_specs = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._trace.out_types)
+        self.device = choose_target(call.arguments, options, device).location
+        self._backend, self._router, self._settings = backend, router, settings
+        self._setting = Setting(setting.placement, self._trace.precision)
+        self._arguments = call.arguments
+        self._numbers = [x if a.role is Role.SCALAR else None for a, x in zip(call.arguments, call.leaves, strict=True)]
+        self._run = _Runner(router, call, setting, settings)._call_flat
+        self._has_one_result = self._trace.out_tree.num_nodes == self._trace.out_tree.num_leaves
+        self._derived: dict[tuple[Any, ...], Operation] = {}
+
+    def __repr__(self) -> str:
+        return f"<jaxbridge.Operation of {self.name}>"
+
+    def __call__(self, /, *arguments: Any) -> list[Any]:
+        """Compute the results. The backend is not asked to intercept."""
+        results = self._run(arguments)
+        return [results] if self._has_one_result else outline(results)[1]
+
+    def vjp(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Operation":
+        """From the arguments, then a cotangent for each of `outputs`, to a gradient for each of `inputs`.
+
+        Both are lists of positions. Complex numbers get the conjugate transpose, unlike in `jax.vjp`.
+        """
+        key = "vjp", tuple(inputs), tuple(outputs)
+        return self._derived.get(key) or self._derive(
+            key, _derivatives.adjoint, [*self._arguments, *(self._cotangent(index) for index in outputs)]
+        )
+
+    def jvp(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Operation":
+        """From the arguments, then a tangent for each of `inputs`, to a tangent for each of `outputs`."""
+        key = "jvp", tuple(inputs), tuple(outputs)
+        return self._derived.get(key) or self._derive(
+            key, _derivatives.linearised, [*self._arguments, *(self._arguments[index] for index in inputs)]
+        )
+
+    def vmap(self, axes: Sequence[int | None], size: int) -> "Operation":
+        """Over a new axis of each argument that has one in `axes`. Results get it first, but for PRNG keys."""
+        key = "vmap", tuple(axes), size
+        if (known := self._derived.get(key)) is not None:
+            return known
+        out_axes = [0 if _dtypes.is_numeric(spec.dtype) else None for spec in self.out_specs]
+        arguments = [
+            a if axis is None else replace(a, shape=(*a.shape[:axis], size, *a.shape[axis:]))
+            for a, axis in zip(self._arguments, axes, strict=True)
+        ]
+        return self._derive(key, functools.partial(_derivatives.batched, out_axes), arguments)
+
+    def retain(self, value: object) -> None:
+        """Keep `value` alive for as long as the wrapped function lives, as a compiled graph may need."""
+        self._router.retained.append(value)
+
+    def _cotangent(self, index: int) -> Argument:
+        spec, path = self.out_specs[index], f"cotangent {index}"
+        return Argument(
+            path, f"{self.name}: {path}", Role.FOREIGN, self._backend, spec.shape, spec.dtype, location=self.device
+        )
+
+    def _derive(
+        self, key: tuple[Any, ...], transform: Callable[..., _derivatives.Flat], arguments: list[Argument]
+    ) -> "Operation":
+        jaxpr, options = self._trace.jaxpr, self._router.options
+        if jaxpr is None:
+            raise BridgeTypeError(
+                f"{self.name} was compiled before it was wrapped, so JAX cannot take its {key[0]}. "
+                "Wrap the function or its jax.jit."
+            )
+        if key[0] != "vmap" and (effect := _derivatives.unrepeatable_effect(jaxpr)):
+            raise BridgeTypeError(
+                f"{self.name} has a side effect ({effect}), which its {key[0]} would repeat. "
+                "Move that out of the function, and pass its values as arguments."
+            )
+        fn = transform(jaxpr, *key[1:])
+        fn.__name__ = f"{key[0]}({self.name})"
+        source = Source(jax.jit(fn, compiler_options=self._trace.compiler_options or None), {})
+        source.may_have_statics = False
+        # The caller has no say in how a cotangent is laid out.
+        router = Router(source, replace(options, copy=None))
+        router.retained = self._router.retained
+        call = flat_call(arguments, self._numbers + [None] * (len(arguments) - len(self._numbers)))
+        derived = Operation(self._backend, router, call, self._setting, self._settings)
+        if len(self._derived) >= _DERIVED_LIMIT:
+            self._derived.clear()
+        return self._derived.setdefault(key, derived)
+
+
+class _Runner(Caller, _core.Computation):
+    """Routes an operation's calls, whose layouts and devices may vary."""
+
+    def __init__(self, router: Router, call: Call, setting: Setting, settings: _compat.Scope) -> None:
+        super().__init__(router)
+        self._has_no_statics, self._interceptor = True, NOBODY
+        self._form, self._arguments, self._setting, self._settings = call.form, call.arguments, setting, settings
+
+    def _examine(self, leaves: tuple[Any, ...]) -> Call:
+        source = self._router.source
+        if len(leaves) != len(self._arguments):
+            raise BridgeTypeError(f"{source.name} got {len(leaves)} arguments. Pass {len(self._arguments)}.")
+        args, kwargs = self._form.fill(leaves, for_jit=False)
+        call = examine(source, tuple(args), kwargs)
+        for given, wanted in zip(call.arguments, self._arguments, strict=True):
+            if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+                raise BridgeTypeError(
+                    f"{given.subject}: it was traced as {wanted.dtype}{list(wanted.shape)}, and is "
+                    f"{given.dtype}{list(given.shape)}. Trace the call again."
+                )
+        return call
+
+    # The compiled core calls the rest.
+
+    def _diagnose(self, args: tuple[Any, ...], *unused: Any) -> None:
+        self._examine(args)
+
+    def _build_route(self, args: tuple[Any, ...], *unused: Any) -> _core.Route:
+        with self._settings():
+            route = self._router.route_call(self._examine(args), _core.current_config(), self._setting)
+        route.lifeline = None
+        return route
+
+    def _call_transformed(self, *unused: Any) -> None:
+        raise BridgeRuntimeError(f"{self._router.source.name} cannot run under a JAX transformation. Call it outside.")
