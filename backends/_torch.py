@@ -53,7 +53,7 @@ def _before_write(tensor: Any) -> str | None:
 
 
 def _from_dlpack(producer: Any) -> Any:
-    # Given a bare capsule, torch skips a stream negotiation that takes longer than the import.
+    # The streams are ordered already. Given a bare capsule, torch does not ask about them.
     return torch.from_dlpack(producer.__dlpack__(max_version=(1, 0)))
 
 

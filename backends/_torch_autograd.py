@@ -6,6 +6,7 @@ Each rule applies another operation in the same way, which gives every order and
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -53,30 +54,27 @@ def _compute(operation: Operation, *arguments: Any) -> tuple[Any, ...]:
 def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     ctx.operation, *arguments = inputs
     tensors = [x for x in arguments if isinstance(x, Tensor)]
-    ctx.others = [None if isinstance(x, Tensor) else x for x in arguments]
+    ctx.others = None if len(tensors) == len(arguments) else [None if isinstance(x, Tensor) else x for x in arguments]
     ctx.save_for_backward(*tensors)
     if forward_ad._current_level >= 0:
         ctx.save_for_forward(*tensors)
-    ctx.is_smooth = [isinstance(y, Tensor) and (y.is_floating_point() or y.is_complex()) for y in results]
-    if not all(ctx.is_smooth):
-        pairs = zip(results, ctx.is_smooth, strict=True)
-        ctx.mark_non_differentiable(*[y for y, is_smooth in pairs if isinstance(y, Tensor) and not is_smooth])
     # Zeros for an unused result would turn its infinities into NaNs.
     ctx.set_materialize_grads(False)
 
 
 def _arguments(ctx: Any) -> list[Any]:
     tensors = iter(ctx.saved_tensors)
-    return [next(tensors) if other is None else other for other in ctx.others]
+    return list(tensors) if ctx.others is None else [next(tensors) if x is None else x for x in ctx.others]
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-    inputs = [index for index, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
-    outputs = [index for index, x in enumerate(cotangents) if x is not None and ctx.is_smooth[index]]
-    gradients: list[Any] = [None] * len(ctx.others)
+    is_needed = ctx.needs_input_grad[1:]
+    inputs = [index for index, needs in enumerate(is_needed) if needs]
+    outputs = [index for index, x in enumerate(cotangents) if x is not None]
+    gradients: list[Any] = [None] * len(is_needed)
     if inputs and outputs:
         arguments = _arguments(ctx)
-        results = _apply_to_seeds(ctx.operation.vjp(inputs, outputs), arguments, [cotangents[at] for at in outputs])
+        results = _apply_to_seeds(ctx, ctx.operation.vjp(inputs, outputs), arguments, [cotangents[i] for i in outputs])
         for index, gradient in zip(inputs, results, strict=True):
             device = arguments[index].device
             gradients[index] = gradient if gradient.device == device else gradient.to(device)
@@ -84,21 +82,24 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
 
 
 def _jvp(ctx: Any, unused: None, *tangents: Any) -> tuple[Any, ...]:
-    arguments = _arguments(ctx)
+    is_smooth = [jax.numpy.issubdtype(spec.dtype, jax.numpy.inexact) for spec in ctx.operation.out_specs]
     inputs = [index for index, x in enumerate(tangents) if x is not None and (x.is_floating_point() or x.is_complex())]
-    outputs = [index for index, is_smooth in enumerate(ctx.is_smooth) if is_smooth]
-    results = iter(_apply_to_seeds(ctx.operation.jvp(inputs, outputs), arguments, [tangents[at] for at in inputs]))
-    return tuple(next(results) if is_smooth else None for is_smooth in ctx.is_smooth)
+    operation = ctx.operation.jvp(inputs, [index for index, smooth in enumerate(is_smooth) if smooth])
+    results = iter(_apply_to_seeds(ctx, operation, _arguments(ctx), [tangents[index] for index in inputs]))
+    return tuple(next(results) if smooth else None for smooth in is_smooth)
 
 
-def _apply_to_seeds(operation: Operation, arguments: list[Any], seeds: list[Any]) -> Sequence[Any]:
-    """`is_grads_batched` and `vectorize` batch the seeds by an older vmap, which knows no custom rules."""
+def _apply_to_seeds(ctx: Any, operation: Operation, arguments: list[Any], seeds: list[Any]) -> Sequence[Any]:
     for seed in seeds:
+        # `is_grads_batched` and `vectorize` batch the seeds by an older vmap, which knows no custom rules.
         if _is_old_batch(seed):
             level, size = _old_batch(seed)
             seeds = [torch._remove_batch_dim(x, level, size, 0) for x in seeds]
             mapped = operation.vmap([None] * len(arguments) + [0] * len(seeds), size)
-            return [torch._add_batch_dim(y, 0, level) for y in _apply_to_seeds(mapped, arguments, seeds)]
+            return [torch._add_batch_dim(y, 0, level) for y in _apply_to_seeds(ctx, mapped, arguments, seeds)]
+    # An ordinary backward pass records nothing. What torch.func saved must be unwrapped, which `apply` does.
+    if type(ctx) is _PLAIN_CONTEXT and not (_is_grad_enabled() or _under_transform() or forward_ad._current_level >= 0):
+        return _compute(operation, *arguments, *seeds)
     return apply(operation, arguments + seeds)
 
 
@@ -118,6 +119,9 @@ class _JaxFunction(torch.autograd.Function):  # type: ignore[misc]
         results = _compute(*inputs)
         _remember(ctx, inputs, results)
         return results
+
+
+_PLAIN_CONTEXT = _JaxFunction._backward_cls
 
 
 class _Transformable(torch.autograd.Function):  # type: ignore[misc]

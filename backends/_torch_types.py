@@ -25,7 +25,8 @@ def torch_device(device: int | None) -> Any:
 
 def sketch(tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
     """A tensor's shape, dtype and device. It needs no memory. A symbolic size becomes a condition of the trace."""
-    if tensor.dtype not in NUMPY_DTYPES or not (tensor.is_cuda or tensor.is_cpu):
+    dtype, is_cpu = NUMPY_DTYPES.get(tensor.dtype), tensor.is_cpu
+    if dtype is None or not (is_cpu or tensor.is_cuda):
         # Reading it says what is wrong, and with which argument.
         return None
-    return tuple(map(int, tensor.shape)), NUMPY_DTYPES[tensor.dtype], tensor.device.index if tensor.is_cuda else HOST
+    return tuple(map(int, tensor.shape)), dtype, HOST if is_cpu else tensor.device.index

@@ -61,8 +61,8 @@ class Backend:
         pool_bytes: `(device) -> int`. How much of a GPU the library holds, for out-of-memory errors.
         supports_dtype: `(dtype) -> bool`. Whether results of this dtype can be made.
         refuse: `(type) -> str | None`. Why a subclass must not be treated as a plain array.
-        exchange_api: The library's `__dlpack_c_exchange_api__` capsule, which reads arrays if there is no
-            `describe`. It checks nothing, so `refuse` and `resolve` must.
+        exchange_api: The library's `__dlpack_c_exchange_api__` capsule, which stands in for `describe`, and
+            on the host for `wrap_pointer`. It checks nothing, so `refuse` and `resolve` must.
         resolve: `(array) -> array`. The array itself, or a copy if its memory does not hold its values.
         before_write: `(array) -> str | None`. Told of each array that jaxbridge is about to change. A
             string refuses, and says why.

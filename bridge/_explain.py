@@ -135,7 +135,7 @@ def _missing_for_results(target: Target, wraps: bool) -> Iterator[MissingHook]:
         yield _missing(backend, "wrap_pointer", f"taking {_devices.location_name(target.location)} memory saves a copy")
         if backend.allocate is None:
             yield _missing(backend, "allocate", "results would stay on the GPU")
-    elif backend.wrap_pointer is None and not backend.own_results:
+    elif backend.wrap_pointer is None and backend.exchange_api is None:
         yield _missing(backend, "wrap_pointer", "results would be made more quickly than by DLPack")
     if target.location != HOST:
         yield from _missing_stream(backend)

@@ -100,10 +100,8 @@ cpdef Buffer describe_dlpack(array):
 
 
 cdef Buffer describe_exchanged(array, backend):
-    cdef DLPackExchangeAPI* table = <DLPackExchangeAPI*>PyCapsule_GetPointer(backend.exchange_api, EXCHANGE)
+    cdef DLPackExchangeAPI* table = open_table(backend.exchange_api)
     cdef DLTensor tensor
-    while table != NULL and table.major != 1:
-        table = table.previous
     if table == NULL or table.borrow_tensor == NULL:
         return describe_dlpack(array)
     try:
@@ -183,6 +181,7 @@ cpdef object make_array(Buffer buffer, backend, Buffer model=None):
 
     The memory must have no negative stride. `model`, if given, differs from `buffer` in nothing but its address.
     """
+    cdef DLPackExchangeAPI* table
     if backend.own_results and is_recycled(buffer):
         return NotImplemented
     hook = backend.wrap_pointer
@@ -196,6 +195,13 @@ cpdef object make_array(Buffer buffer, backend, Buffer model=None):
             array = hook(buffer.pointer, shape, strides, buffer.element.dtype, buffer.device, buffer)
         except Exception as error:
             raise hook_failure(backend, "wrap_pointer", error) from error
+    # On a GPU, a library's own function may have to start CUDA first.
+    elif buffer.device == HOST and backend.exchange_api is not None:
+        table = open_table(backend.exchange_api)
+        try:
+            array = NotImplemented if table == NULL else import_through(table, buffer.export(True))
+        except Exception as error:
+            raise hook_failure(backend, "exchange_api", error) from error
     if array is NotImplemented and backend.from_dlpack is not None:
         array = call_hook(backend, "from_dlpack", buffer)
     if array is None:

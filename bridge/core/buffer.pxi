@@ -218,10 +218,13 @@ cdef class Buffer:
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         # `stream` is ignored: whoever hands a Buffer out has ordered the consumer's stream already.
-        cdef int64_t itemsize = self.element.itemsize
-        cdef int axis
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BridgeBufferError("this memory is exported only as it is. Import it, then copy.")
+        return self.export(max_version is not None and max_version[0] >= 1)
+
+    cdef object export(self, bint versioned):
+        cdef int64_t itemsize = self.element.itemsize
+        cdef int axis
         if self.element.code < 0 or not self.element.native:
             raise BridgeBufferError(f"DLPack cannot carry dtype {self.dtype}. Cast it first.")
         cdef Export* export = new_export(self.ndim)
@@ -234,7 +237,6 @@ cdef class Buffer:
             tensor.shape[axis] = self.dims[axis]
             tensor.strides[axis] = self.steps[axis] // itemsize
         owns_memory = self.owner is not None or self.storage != NULL
-        versioned = max_version is not None and max_version[0] >= 1
         return seal_export(export, self if owns_memory else None, versioned, self.readonly)
 
 

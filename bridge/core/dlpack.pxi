@@ -48,8 +48,9 @@ cdef struct DLPackExchangeAPI:
     DLPackExchangeAPI* previous
     void* allocate
     void* export_tensor
-    void* import_tensor
-    # Fills in a description that is good until Python next runs. On failure it sets a Python exception.
+    # These two set a Python exception on failure. The first takes the export over.
+    int (*import_tensor)(DLManagedTensorVersioned*, PyObject**) except -1
+    # Its description is good until Python next runs.
     int (*borrow_tensor)(PyObject*, DLTensor*) except -1
 
 # One allocation holds an export in either layout, followed by its shape and strides.
@@ -147,6 +148,24 @@ cdef object seal_export(Export* export, owner, bint versioned, bint readonly):
         Py_INCREF(owner)
         export.owner = <PyObject*>owner
     return capsule
+
+
+cdef DLPackExchangeAPI* open_table(capsule) except? NULL:
+    """A library's C exchange table in the version that we know, if it has that."""
+    cdef DLPackExchangeAPI* table = <DLPackExchangeAPI*>PyCapsule_GetPointer(capsule, EXCHANGE)
+    while table != NULL and table.major != 1:
+        table = table.previous
+    return table
+
+
+cdef object import_through(DLPackExchangeAPI* table, capsule):
+    cdef DLManagedTensorVersioned* managed = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, VERSIONED)
+    cdef PyObject* made = NULL
+    PyCapsule_SetName(capsule, b"used_dltensor_versioned")
+    table.import_tensor(managed, &made)
+    array = <object>made
+    Py_XDECREF(made)
+    return array
 
 
 cdef DLTensor* open_capsule(capsule, bint* readonly) except NULL:
