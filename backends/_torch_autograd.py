@@ -13,30 +13,11 @@ from torch.autograd import forward_ad
 
 from jaxbridge import Operation
 from jaxbridge.backends import _torch_graphs
-from jaxbridge.backends._torch_types import sketch
 
 _under_transform = torch._C._are_functorch_transforms_active
-_count_modes = torch._C._len_torch_dispatch_stack
-_under_jit_trace = torch._C._is_tracing
 _is_grad_enabled = torch.is_grad_enabled
 _is_old_batch = torch._C._functorch.is_legacy_batchedtensor
 _OLD_BATCH_LEVELS = 64
-
-
-def intercept(tensors: list[Any]) -> list[Any] | None:
-    """This runs in every call, so it asks as little as it can."""
-    if _is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return list(map(sketch, tensors))
-    if (
-        _under_transform()
-        or _under_jit_trace()
-        or (_count_modes() and _torch_graphs.is_tracing())
-        or (forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors))
-    ):
-        return list(map(sketch, tensors))
-    return None
 
 
 def apply(operation: Operation, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -45,10 +26,9 @@ def apply(operation: Operation, arguments: Sequence[Any]) -> Sequence[Any]:
 
 
 def _compute(operation: Operation, *arguments: Any) -> tuple[Any, ...]:
-    if _count_modes() and _torch_graphs.is_tracing():
+    if _torch_graphs.is_tracing():
         return _torch_graphs.add_node(operation, arguments)
-    # Autograd makes zeros that have no memory.
-    return tuple(operation(*[x.clone() if isinstance(x, Tensor) and x._is_zerotensor() else x for x in arguments]))
+    return tuple(operation(*arguments))
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jaxbridge import BridgeError, Operation
-from jaxbridge.backends._torch_types import TORCH_DTYPES, torch_device
+from jaxbridge.backends._torch_tensors import TORCH_DTYPES, torch_device
 
 _MODES = torch._C._TorchDispatchModeKey
 
@@ -32,6 +32,8 @@ _by_call: weakref.WeakValueDictionary[tuple[Any, ...], _Node] = weakref.WeakValu
 
 
 def is_tracing() -> bool:
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     return any(torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY, _MODES.FUNCTIONAL))
 
 

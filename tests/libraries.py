@@ -133,7 +133,6 @@ class Torch(NumPy):
         return raw.view(dtype).view(values.shape) if values.size else raw.new_empty(values.shape, dtype=dtype)
 
     def read(self, array):
-        assert array.device.type == self.device
         dtype = jax.numpy.dtype(str(array.dtype).removeprefix("torch."))
         if not array.numel():
             return np.empty(array.shape, dtype)

@@ -1,8 +1,8 @@
 """PyTorch tensors as arrays: what DLPack leaves out, what has no memory, and writes that autograd must hear of."""
 
-import ast
 import gc
 import pathlib
+import re
 import weakref
 
 import hypothesis.strategies as st
@@ -24,10 +24,9 @@ identity = jb.wrap(lambda x: x)
 
 def test_the_backend_uses_only_the_public_interface():
     imported = set()
-    for path in pathlib.Path(jb.__file__).parent.glob("backends/_torch*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxbridge"):
-                imported |= {f"{node.module}.{name.name}" for name in node.names}
+    for path in pathlib.Path(__file__).parents[1].glob("backends/_torch*.py*"):
+        for module, names in re.findall(r"^from (jaxbridge\S*) c?import (.*)", path.read_text(), re.MULTILINE):
+            imported |= {f"{module}.{name}" for name in names.split(", ")}
     foreign = {name for name in imported if not name.startswith("jaxbridge.backends._torch")}
     # That one only reads JAXBRIDGE_FAST_PATHS, and logs.
     assert foreign - {f"jaxbridge.{name}" for name in jb.__all__} == {"jaxbridge._compat.fast_path"}
@@ -90,6 +89,20 @@ def test_lazy_conjugation_and_negation(device, kind):
         with pytest.raises(jb.BridgeError, match="its memory does not hold its values"):
             refused()
     assert z.tolist() == [1 + 2j, 3 - 4j]
+
+
+def test_zeros_without_memory(device):
+    close(identity(torch._efficientzerotensor(4, device=device)[1:]), torch.zeros(3, device=device))
+
+
+def test_the_shortcuts_work_with_this_torch():
+    code = """
+        import logging, sys, torch, jaxbridge as jb
+        logging.basicConfig(stream=sys.stdout)
+        with torch.inference_mode(), torch.device("meta"), torch._subclasses.FakeTensorMode():
+            jb.wrap(abs, to="torch")
+    """
+    assert run_python(code) == ""
 
 
 def test_a_parameter(device):

@@ -238,7 +238,7 @@ def test_a_plan_a_method_and_other_forms(leaf):
 
     x, jitted = leaf(1.0, 2.0), jax.jit(lambda x: x * x)
     plan = jb.wrap(jitted).plan(x)
-    exported = jax.export.export(jitted)(jax.ShapeDtypeStruct((2,), np.float32))
+    exported = jax.export.export(jitted, platforms=["cpu", "cuda"])(jax.ShapeDtypeStruct((2,), np.float32))
     tuned = jax.jit(lambda x: x * x, compiler_options={"xla_embed_ir_in_executable": True})
     for f in (plan.compute, Model().square, jb.wrap(exported), jb.wrap(tuned)):
         assert gradients(f(x), x)[0].tolist() == [2, 4]

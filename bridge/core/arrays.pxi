@@ -7,10 +7,20 @@ cdef object Block = _pool.Block
 cdef int64_t STRIDE_CLAMP = <int64_t>1 << 58
 
 
+@cython.final
+cdef class Exchange:
+    """A backend all of whose arrays are read through its exchange table. Looking its hooks up takes as long."""
+    cdef object backend, resolve
+    cdef DLPackExchangeAPI* table
+
+
+cdef Exchange recent_exchange = Exchange()
+
+
 cpdef Buffer describe(array, backend):
     """Read an array of `backend`'s library. No stream is ordered, and only `resolve` touches data."""
     cdef Buffer buffer
-    resolve = backend.resolve
+    resolve = recent_exchange.resolve if backend is recent_exchange.backend else backend.resolve
     if resolve is None:
         return describe_memory(array, backend)
     try:
@@ -28,6 +38,8 @@ cpdef Buffer describe(array, backend):
 
 
 cdef Buffer describe_memory(array, backend):
+    if backend is recent_exchange.backend:
+        return describe_exchanged(array, recent_exchange.table)
     hook = backend.describe
     if backend.needs_staging is not False and needs_staging(array, backend):
         return describe_staged(array, backend)
@@ -37,7 +49,9 @@ cdef Buffer describe_memory(array, backend):
         description = call_hook(backend, "describe", array)
         return describe_staged(array, backend) if description is NotImplemented else from_description(description, array)
     if backend.exchange_api is not None:
-        return describe_exchanged(array, backend)
+        if backend.needs_staging is False:
+            remember_exchange(backend)
+        return describe_exchanged(array, open_table(backend.exchange_api))
     if PyObject_TypeCheck(array, <PyTypeObject*>ndarray):
         return describe_ndarray(array)
     if PyObject_TypeCheck(array, <PyTypeObject*>numpy_scalar):
@@ -99,8 +113,16 @@ cpdef Buffer describe_dlpack(array):
     return from_capsule(capsule)
 
 
-cdef Buffer describe_exchanged(array, backend):
-    cdef DLPackExchangeAPI* table = open_table(backend.exchange_api)
+cdef int remember_exchange(backend) except -1:
+    global recent_exchange
+    cdef Exchange exchange = Exchange()
+    exchange.backend, exchange.resolve, exchange.table = backend, backend.resolve, open_table(backend.exchange_api)
+    replaced = recent_exchange
+    recent_exchange = exchange
+    return 0
+
+
+cdef Buffer describe_exchanged(array, DLPackExchangeAPI* table):
     cdef DLTensor tensor
     if table == NULL or table.borrow_tensor == NULL:
         return describe_dlpack(array)
@@ -148,7 +170,7 @@ cdef Buffer from_capsule(capsule):
 
 
 cdef Buffer from_tensor(DLTensor* tensor, owner):
-    cdef Element element = dlpack_elements.get(tensor.code << 8 | tensor.bits)
+    cdef Element element = dlpack_element(tensor.code, tensor.bits)
     cdef int axis, device
     if element is None or tensor.lanes != 1:
         raise BridgeTypeError(

@@ -52,6 +52,16 @@ for (_code, _bits), _dtype in _dtypes.BY_DLPACK_TYPE.items():
     dlpack_elements[_code << 8 | _bits] = element_of(_dtype)
 
 
+cdef Element dlpack_element(int code, int bits):
+    global last_element
+    cdef Element element = last_element
+    if element.code != code or 8 * element.itemsize != bits or not element.native:
+        element = dlpack_elements.get(code << 8 | bits)
+        if element is not None:
+            last_element = element
+    return element
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(64)

@@ -34,11 +34,11 @@ cdef bint all_leaves(tuple args) except -1:
     return True
 
 
-cdef object intercept(flat, tuple kind):
-    """None, or an iterator over what a backend says of its arrays among these leaves."""
+cdef object intercept(flat, tuple kind, cls):
+    """None, or an iterator over what a backend says of its arrays among these leaves. `cls` is one's type."""
     cdef list arrays = []
     for leaf in flat:
-        if (<tuple>(kinds.get(type(leaf)) or kind_of(type(leaf))))[2] is kind[2]:
+        if type(leaf) is cls or (<tuple>(kinds.get(type(leaf)) or kind_of(type(leaf))))[2] is kind[2]:
             arrays.append(leaf)
     sketches = kind[4](arrays)
     return None if sketches is None else iter(sketches)
@@ -187,7 +187,7 @@ cdef class Caller:
                 buffer = None
                 if kind[4] is not None and asked is None and (interceptor is None or interceptor == kind[2].name):
                     asked = kind[2]
-                    sketches = intercept(flat, kind)
+                    sketches = intercept(flat, kind, type(leaf))
                 if sketches is not None and kind[2] is asked and (sketch := next(sketches)) is not None:
                     # No array's first word is negative.
                     push(&words, -token_by_value(sketch))

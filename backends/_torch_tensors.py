@@ -1,4 +1,4 @@
-"""PyTorch's dtypes and devices, and jaxbridge's."""
+"""Describing and making tensors in jaxbridge's terms: NumPy dtypes and device numbers."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ TORCH_DTYPES: dict[np.dtype[Any], Any] = {np.dtype(getattr(ml_dtypes, n, n)): ge
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
-def torch_device(device: int | None) -> Any:
+def torch_device(device: int) -> Any:
     return torch.device("cpu") if device == HOST else torch.device("cuda", device)
 
 
@@ -30,3 +30,17 @@ def sketch(tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
         # Reading it says what is wrong, and with which argument.
         return None
     return tuple(map(int, tensor.shape)), dtype, HOST if is_cpu else tensor.device.index
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
+    try:
+        # Under torch.func, even a new tensor would be a wrapper with no memory.
+        with torch._C._DisableFuncTorch():
+            return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=torch_device(device))
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from error
+
+
+def make_contiguous(tensor: Any) -> Any:
+    with torch._C._DisableFuncTorch():
+        return tensor.detach().clone(memory_format=torch.contiguous_format)

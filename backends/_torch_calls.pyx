@@ -1,0 +1,105 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
+"""The torch backend's hooks that run in every call. As Python they would add half to a replayed call's time.
+
+They are ordinary hooks, and are not compiled against torch.
+"""
+
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
+from libc.stdint cimport int64_t, uint64_t
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad as _forward_ad
+
+from jaxbridge.backends import _torch_graphs, _torch_tensors
+
+# Torch traces with these, and `intercept` takes their calls.
+TRACERS = FakeTensor, FunctionalTensor
+
+cdef object Tensor = torch.Tensor, forward_ad = _forward_ad
+cdef object is_grad_enabled = torch.is_grad_enabled, under_transform = torch._C._are_functorch_transforms_active
+cdef object under_jit_trace = torch._C._is_tracing, count_modes = torch._C._len_torch_dispatch_stack
+cdef object sketch = _torch_tensors.sketch
+cdef dict torch_dtypes = _torch_tensors.TORCH_DTYPES
+cdef int HOST = _torch_tensors.HOST
+
+
+def intercept(list tensors):
+    is_traced = under_transform() or under_jit_trace() or (count_modes() and _torch_graphs.is_tracing())
+    return [sketch(tensor) for tensor in tensors] if is_traced or needs_gradient(tensors) else None
+
+
+cdef bint needs_gradient(list tensors) except -1:
+    if is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    if <int>forward_ad._current_level >= 0:
+        for tensor in tensors:
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                return True
+    return False
+
+
+def resolve(tensor):
+    if is_known_plain(tensor):
+        return tensor
+    if type(tensor) in TRACERS:
+        raise TypeError("a traced tensor has no values, and can only be passed to a function that returns tensors")
+    # DLPack drops the first two flags. Autograd makes zeros that have no memory.
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return _torch_tensors.make_contiguous(tensor) if is_lazy else tensor
+
+
+# Where a tensor object points to its TensorImpl and where that keeps its dispatch keys, in bytes; 0 if unknown.
+cdef size_t impl_offset = 0, keys_offset = 0
+cdef uint64_t unusual_keys = 0
+
+
+def read_keys_at(size_t impl, size_t keys, uint64_t unusual):
+    """Whoever finds the offsets must check them."""
+    global impl_offset, keys_offset, unusual_keys
+    impl_offset, keys_offset, unusual_keys = impl, keys, unusual
+
+
+cdef inline bint is_known_plain(tensor) noexcept:
+    if not impl_offset or not PyObject_TypeCheck(tensor, <PyTypeObject*>Tensor):
+        return False
+    cdef char* impl = (<char**>(<char*><PyObject*>tensor + impl_offset))[0]
+    return impl != NULL and (<uint64_t*>(impl + keys_offset))[0] & unusual_keys == 0
+
+
+cdef object empty_on_host = None, empty_on_current_gpu = None, current_gpu = None
+
+
+def allocate_with(on_host, on_current_gpu, find_current_gpu):
+    """The first two take a shape, strides and a dtype. The last is None where there is only one GPU."""
+    global empty_on_host, empty_on_current_gpu, current_gpu
+    empty_on_host, empty_on_current_gpu, current_gpu = on_host, on_current_gpu, find_current_gpu
+
+
+def allocate(tuple shape, dtype, int device):
+    if device == HOST:
+        empty = empty_on_host
+    else:
+        empty = empty_on_current_gpu if device == (0 if current_gpu is None else <int>current_gpu()) else None
+    if empty is not None:
+        try:
+            return empty(shape, c_order(shape), torch_dtypes[dtype])
+        except RuntimeError:
+            # The slow way tells a lack of memory from other errors.
+            pass
+    return _torch_tensors.allocate(shape, dtype, device)
+
+
+cdef tuple c_order(tuple shape):
+    if len(shape) < 2:
+        return (1,) if shape else ()
+    cdef list strides = [None] * len(shape)
+    cdef int64_t step = 1
+    cdef Py_ssize_t axis
+    for axis in range(len(shape) - 1, -1, -1):
+        strides[axis] = step
+        step *= max(<int64_t>shape[axis], 1)
+    return tuple(strides)
