@@ -34,7 +34,8 @@ def _current_stream(device: int) -> Any:
     return torch.cuda.current_stream(device).cuda_stream
 
 
-fast_path("torch dispatch keys", _torch_shortcuts.use_dispatch_keys)
+fast_path("torch fields", _torch_shortcuts.use_fields)
+fast_path("torch thread keys", _torch_shortcuts.use_thread_keys)
 fast_path("torch allocation", _torch_shortcuts.use_inductors_allocation)
 
 BACKEND = Backend(

@@ -5,7 +5,7 @@ They are ordinary hooks, and are not compiled against torch.
 """
 
 from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -19,18 +19,22 @@ TRACERS = FakeTensor, FunctionalTensor
 
 cdef object Tensor = torch.Tensor, forward_ad = _forward_ad
 cdef object is_grad_enabled = torch.is_grad_enabled, under_transform = torch._C._are_functorch_transforms_active
-cdef object under_jit_trace = torch._C._is_tracing, count_modes = torch._C._len_torch_dispatch_stack
+cdef object under_jit_trace = torch._C._is_tracing
 cdef object sketch = _torch_tensors.sketch
 cdef dict torch_dtypes = _torch_tensors.TORCH_DTYPES
 cdef int HOST = _torch_tensors.HOST
 
 
 def intercept(list tensors):
-    is_traced = under_transform() or under_jit_trace() or (count_modes() and _torch_graphs.is_tracing())
-    return [sketch(tensor) for tensor in tensors] if is_traced or needs_gradient(tensors) else None
+    return [sketch(tensor) for tensor in tensors] if needs_gradient(tensors) or is_traced() else None
 
 
 cdef bint needs_gradient(list tensors) except -1:
+    for tensor in tensors:
+        if not is_known_clear(tensor, autograd_offset, ALL_BITS):
+            break
+    else:
+        return False
     if is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
@@ -42,8 +46,14 @@ cdef bint needs_gradient(list tensors) except -1:
     return False
 
 
+cdef bint is_traced() except -1:
+    if library != NULL and thread_keys(library, thread_keys_symbol)[0] & tracing_keys == 0:
+        return False
+    return under_transform() or under_jit_trace() or _torch_graphs.is_tracing()
+
+
 def resolve(tensor):
-    if is_known_plain(tensor):
+    if is_known_clear(tensor, keys_offset, unusual_keys):
         return tensor
     if type(tensor) in TRACERS:
         raise TypeError("a traced tensor has no values, and can only be passed to a function that returns tensors")
@@ -52,22 +62,41 @@ def resolve(tensor):
     return _torch_tensors.make_contiguous(tensor) if is_lazy else tensor
 
 
-# Where a tensor object points to its TensorImpl and where that keeps its dispatch keys, in bytes; 0 if unknown.
-cdef size_t impl_offset = 0, keys_offset = 0
-cdef uint64_t unusual_keys = 0
+# Shortcuts, which answer "no" without a call to torch. Whoever turns one on must have checked it.
+
+cdef extern from *:
+    """
+    #include <dlfcn.h>
+    static uint64_t* thread_keys(void* library, const char* symbol) {
+        static _Thread_local uint64_t* keys;
+        return keys ? keys : (keys = (uint64_t*)dlsym(library, symbol));
+    }
+    """
+    uint64_t* thread_keys(void* library, const char* symbol)
+
+cdef uint64_t ALL_BITS = <uint64_t>-1
+# Where a tensor object points to its TensorImpl, and where that has two of its fields; 0 if unknown.
+cdef size_t impl_offset = 0, keys_offset = 0, autograd_offset = 0
+cdef uint64_t unusual_keys = 0, tracing_keys = 0
+cdef void* library = NULL
+cdef bytes thread_keys_symbol
 
 
-def read_keys_at(size_t impl, size_t keys, uint64_t unusual):
-    """Whoever finds the offsets must check them."""
-    global impl_offset, keys_offset, unusual_keys
-    impl_offset, keys_offset, unusual_keys = impl, keys, unusual
+def read_fields_at(size_t impl, size_t keys, size_t autograd, uint64_t unusual):
+    global impl_offset, keys_offset, autograd_offset, unusual_keys
+    impl_offset, keys_offset, autograd_offset, unusual_keys = impl, keys, autograd, unusual
 
 
-cdef inline bint is_known_plain(tensor) noexcept:
+def read_thread_keys_in(uintptr_t handle, bytes symbol, uint64_t tracing):
+    global library, thread_keys_symbol, tracing_keys
+    library, thread_keys_symbol, tracing_keys = <void*>handle, symbol, tracing
+
+
+cdef inline bint is_known_clear(tensor, size_t offset, uint64_t bits) noexcept:
     if not impl_offset or not PyObject_TypeCheck(tensor, <PyTypeObject*>Tensor):
         return False
     cdef char* impl = (<char**>(<char*><PyObject*>tensor + impl_offset))[0]
-    return impl != NULL and (<uint64_t*>(impl + keys_offset))[0] & unusual_keys == 0
+    return impl != NULL and (<uint64_t*>(impl + offset))[0] & bits == 0
 
 
 cdef object empty_on_host = None, empty_on_current_gpu = None, current_gpu = None

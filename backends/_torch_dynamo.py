@@ -157,7 +157,8 @@ def _tensors_in(tree: Any, skeleton: Skeleton) -> Iterator[Any]:
         yield tree
     elif skeleton[0] not in ("value", "constant"):
         form, _, names, parts = skeleton
-        for key, part in zip(names or range(len(parts)), parts, strict=True):
+        keys: Any = names or range(len(parts))
+        for key, part in zip(keys, parts, strict=True):
             yield from _tensors_in(getattr(tree, key) if form == "object" else tree[key], part)
 
 

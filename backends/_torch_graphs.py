@@ -38,6 +38,8 @@ def is_tracing() -> bool:
 
 
 def add_node(operation: Operation, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    if not operation.is_pure:
+        raise TracingError(f"{operation.name} has a side effect, which a graph may merge or drop. Call it outside.")
     for spec in operation.out_specs:
         if spec.dtype not in TORCH_DTYPES:
             raise TracingError(

@@ -1,7 +1,9 @@
 """Finds the parts of torch that make a call quicker. Any surprise raises, and the public interface is used."""
 
 import ctypes
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,30 +13,57 @@ from jaxbridge.backends import _torch_calls
 _WORD = ctypes.sizeof(ctypes.c_uint64)
 # No less than a TensorImpl's size.
 _SEARCH_BYTES = 256
+_THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"
 
 
-def use_dispatch_keys() -> None:
-    """One word of a tensor's C++ struct answers four questions that are slow to ask.
+class _Dispatching(torch.Tensor):  # type: ignore[misc]
+    """It has the Python key, as the tensors that torch traces with do."""
 
-    It is found by searching a sample for its known value.
-    """
-    with torch._C._DisableFuncTorch(), torch.utils._python_dispatch._disable_current_modes():
-        plain = torch.ones(2, dtype=torch.complex64, device="cpu")
-        odd = [
-            plain.conj(),
-            torch._neg_view(plain),
-            torch._efficientzerotensor(2, device="cpu"),
-            torch._subclasses.FakeTensorMode().from_tensor(plain),
-        ]
+    @classmethod
+    def __torch_dispatch__(cls, *unused: Any, **keywords: Any) -> Any:
+        return NotImplemented
+
+
+def use_fields() -> None:
+    """Two words of a tensor's C++ struct, its dispatch keys and its autograd record, rule out all that is unusual."""
+    # Torch's modes and transforms would change the samples, and a new thread has none.
+    with ThreadPoolExecutor(1) as thread:
+        _torch_calls.read_fields_at(*thread.submit(_find_fields).result())
+
+
+def _find_fields() -> tuple[int, int, int, int]:
+    """By searching samples for known values."""
+    plain, tracked = (torch.ones(2, dtype=torch.complex64, device="cpu") for _ in range(2))
     impl = _find(id(plain), torch.Tensor.__basicsize__, plain._cdata)
     keys = _find(plain._cdata, _SEARCH_BYTES, _keys_of(plain))
-    names = "Conjugate", "Negative", "ZeroTensor", "Python"
-    unusual = sum(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr() for name in names)
+    blank = [offset for offset in range(0, keys, _WORD) if not _word_at(tracked._cdata + offset)]
+    tracked.requires_grad_()
+    (autograd,) = (offset for offset in blank if _word_at(tracked._cdata + offset))
+    odd = [
+        plain.conj(),
+        torch._neg_view(plain),
+        torch._efficientzerotensor(2, device="cpu"),
+        torch.Tensor._make_wrapper_subclass(_Dispatching, (2,), device="cpu"),
+    ]
+    unusual = _bits("Conjugate", "Negative", "ZeroTensor", "Python")
     for sample in (plain, *odd):
         found = _word_at(_word_at(id(sample) + impl) + keys)
         if found != _keys_of(sample) or bool(found & unusual) == (sample is plain):
             raise ValueError("the field disagrees with the tensor's dispatch keys")
-    _torch_calls.read_keys_at(impl, keys, unusual)
+    return impl, keys, autograd, unusual
+
+
+def use_thread_keys() -> None:
+    """Each tracer and transform adds a dispatch key to one thread-local word."""
+    library = ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)
+    word, names = ctypes.c_uint64.in_dll(library, _THREAD_KEYS), ("Python", "Tracer", "FuncTorchDynamicLayerFrontMode")
+    for name in names:
+        for is_included in (False, True):
+            with torch._C._PreserveDispatchKeyGuard():
+                torch._C._dispatch_tls_set_dispatch_key_included(name, is_included)
+                if bool(word.value & _bits(name)) != is_included:
+                    raise ValueError("the word disagrees with the thread's dispatch keys")
+    _torch_calls.read_thread_keys_in(library._handle, _THREAD_KEYS.encode(), _bits(*names))
 
 
 def use_inductors_allocation() -> None:
@@ -50,6 +79,10 @@ def use_inductors_allocation() -> None:
 def raw_stream() -> Callable[[int], Any] | None:
     """The current stream's handle, without a Stream object."""
     return None if torch.version.cuda is None else torch._C._cuda_getCurrentRawStream
+
+
+def _bits(*names: str) -> int:
+    return sum(int(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr()) for name in names)
 
 
 def _keys_of(tensor: Any) -> int:

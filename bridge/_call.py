@@ -139,25 +139,37 @@ def examine(
 
 
 def _intercept(leaves: Sequence[Any], interceptor: object) -> tuple[Backend | None, list[Sketch | None]]:
-    """The backend that takes the call, if one does, and its word on each leaf. Only the first is asked."""
+    """The backend that takes the call, if one does, and its word on each leaf."""
     backends: list[Backend | None] = [None] * len(leaves)
     for index, leaf in enumerate(leaves):
         # This leaf is blamed by name later.
         with suppress(BridgeError):
             backends[index] = kind_of(type(leaf)).backend
-    first = next((b for b in backends if b and b.intercept and interceptor in (None, b.name)), None)
-    own = [index for index, backend in enumerate(backends) if backend is first]
-    answer = None if first is None else call_hook(first, "intercept", [leaves[index] for index in own])
-    if first is None or answer is None:
-        return None, []
+    answers = {
+        backend: sketches
+        for backend in dict.fromkeys(backends)
+        if backend and backend.intercept and interceptor in (None, backend.name)
+        if (sketches := _ask(backend, {i: leaf for i, leaf in enumerate(leaves) if backends[i] is backend}))
+    }
+    if len(answers) > 1:
+        raise BridgeTypeError(
+            f"{' and '.join(backend.name for backend in answers)} both differentiate or trace this call. "
+            "Choose one with to=."
+        )
+    taker, sketches = next(iter(answers.items()), (None, {}))
+    return taker, [sketches.get(index) for index in range(len(leaves))]
+
+
+def _ask(backend: Backend, arrays: dict[int, Any]) -> dict[int, Sketch | None]:
+    answer = call_hook(backend, "intercept", list(arrays.values()))
     try:
-        sketches = dict(zip(own, answer, strict=True))
+        sketches = {} if answer is None else dict(zip(arrays, answer, strict=True))
         hash(tuple(sketches.values()))
     except (TypeError, ValueError) as error:
         raise BridgeTypeError(
-            f"the {first.name} backend's intercept must give None, or a tuple for each array ({quoted(error)})."
+            f"the {backend.name} backend's intercept must give None, or a tuple for each array ({quoted(error)})."
         ) from error
-    return first, [sketches.get(index) for index in range(len(leaves))]
+    return sketches
 
 
 def _static(value: Any) -> _Static:

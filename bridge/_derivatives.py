@@ -9,14 +9,6 @@ import jax.numpy as jnp
 
 Flat = Callable[..., Sequence[Any]]
 
-# Printing, and references that are made and dropped within the program.
-_REPEATABLE_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "InternalMutableArrayEffect")
-
-
-def unrepeatable_effect(jaxpr: Any) -> str | None:
-    """A derivative runs the program again, which is right only if that gives the same values and changes nothing."""
-    return min({type(effect).__name__ for effect in jaxpr.effects} - set(_REPEATABLE_EFFECTS), default=None)
-
 
 def adjoint(jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
     def backward(*leaves: Any) -> Sequence[Any]:

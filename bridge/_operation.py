@@ -31,6 +31,7 @@ class Operation:
         name: The function's name, for errors.
         out_specs: A `jax.ShapeDtypeStruct` for each result. PRNG keys stay JAX arrays.
         device: Where the results are made: a CUDA ordinal, or -1 for the host.
+        is_pure: Whether running it twice or not at all changes nothing but what it prints. Derivatives need that.
     """
 
     def __init__(self, backend: Backend, router: Router, call: Call, setting: Setting, settings: _compat.Scope) -> None:
@@ -44,7 +45,7 @@ class Operation:
                     "but copy=False. Donate nothing, or allow the copy with copy=None."
                 )
             router = router.with_options(replace(options, copy=True))
-        self.name = source.name
+        self.name, self.is_pure = source.name, self._trace.is_pure
         self.out_specs = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._trace.out_types)
         self.device = choose_target(call.arguments, options, device).location
         self._backend, self._router, self._settings = backend, router, settings
@@ -111,9 +112,9 @@ class Operation:
                 f"{self.name} was compiled before it was wrapped, so JAX cannot take its {key[0]}. "
                 "Wrap the function or its jax.jit."
             )
-        if key[0] != "vmap" and (effect := _derivatives.unrepeatable_effect(jaxpr)):
+        if key[0] != "vmap" and not self.is_pure:
             raise BridgeTypeError(
-                f"{self.name} has a side effect ({effect}), which its {key[0]} would repeat. "
+                f"{self.name} has a side effect, which its {key[0]} would repeat. "
                 "Move that out of the function, and pass its values as arguments."
             )
         fn = transform(jaxpr, *key[1:])

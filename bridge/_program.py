@@ -19,6 +19,9 @@ from jaxbridge._kinds import Role
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
 
+# Printing, and references that are made and dropped within the program.
+_HARMLESS_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "InternalMutableArrayEffect")
+
 
 class HiddenInputsError(Exception):
     """The program has inputs besides its arguments, as it does when it closes over a mutable reference."""
@@ -66,6 +69,7 @@ class Trace(NamedTuple):
     out_tree: Any
     precision: Precision
     donates: bool
+    is_pure: bool
     compiler_options: dict[str, Any]
     lifeline: Callable[[], object] | None
 
@@ -73,13 +77,15 @@ class Trace(NamedTuple):
 def trace(source: Source, call: Call, device: Device, forced: bool, precision: Precision) -> Trace:
     if source.compiled is not None:
         program = _adopt(source, call, precision)
-        return Trace(None, program.out_types, program.compiled.out_tree, precision, any(program.donated), {}, None)
+        donates, is_pure = any(program.donated), not program.may_have_effects
+        return Trace(None, program.out_types, program.compiled.out_tree, precision, donates, is_pure, {}, None)
     traced, lowered, precision = _lower(source, call, _specs(call, device, forced, precision), device, precision)
     donates = any(info.donated for info in jax.tree.leaves(lowered.args_info))
     # Keeping JAX's own object would keep every lifeline to it alive.
     jaxpr, lifeline = traced.jaxpr.replace(), weakref.ref(traced.jaxpr)
     options = blueprint.options if (blueprint := _compat.blueprint(lowered)) else {}
-    return Trace(jaxpr, list(jaxpr.out_avals), lowered.out_tree, precision, donates, options, lifeline)
+    is_pure = all(type(effect).__name__ in _HARMLESS_EFFECTS for effect in jaxpr.effects)
+    return Trace(jaxpr, list(jaxpr.out_avals), lowered.out_tree, precision, donates, is_pure, options, lifeline)
 
 
 class Programs:

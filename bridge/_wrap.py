@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
 import jax
 
@@ -97,8 +97,8 @@ class _Member(Wrapped):
 # A wrapped function bound to an instance. Its docstring is the function's.
 class Method:
     # torch 2.11 hashes a blank instance as it traces.
-    __func__: Wrapped = None  # type: ignore[assignment]
-    __self__: object = None
+    if not TYPE_CHECKING:
+        __func__ = __self__ = None
 
     def __init__(self, function: Wrapped, instance: object) -> None:
         self.__func__, self.__self__ = function, instance

@@ -28,11 +28,12 @@ def test_training_through_a_simulator(device):
     assert (done.returncode, "training check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
-def test_the_backend_tutorial():
-    tutorial = (ROOT / "docs" / "writing-a-backend.md").read_text()
+@pytest.mark.parametrize("page", ["writing-a-backend", pytest.param("pytorch", marks=needs_torch)])
+def test_a_page_prints_what_it_says(page):
+    tutorial = (ROOT / "docs" / f"{page}.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
     promised = re.findall(r"print\(.*\)  # (.*)", tutorial)
-    assert len(promised) >= 4
+    assert len(promised) >= 3
     assert run_python("\n".join(blocks)).splitlines() == promised
 
 

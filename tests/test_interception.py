@@ -75,6 +75,22 @@ def test_results_for_another_library_are_not_intercepted(tape):
     assert not tape
 
 
+def test_each_backend_is_asked(tape, register):
+    class Other(Boxed):
+        is_taped = False
+
+    def other_intercept(arrays):
+        return [(X.shape, X.dtype, -1)] if arrays[0].is_taped else None
+
+    hooks = {"array_types": (Other,), "intercept": other_intercept, "apply": lambda operation, arguments: 1 / 0}
+    register(dataclasses.replace(PLUGIN_BACKEND, name="other", **hooks))
+    f, other = jb.wrap(jnp.add), Other(X)
+    assert (f(other, Taped(X)).data.tolist(), len(tape)) == ([2, 4, 6], 1)
+    other.is_taped = True
+    with pytest.raises(TypeError, match="other and plugin both"):
+        f(other, Taped(X))
+
+
 @pytest.mark.parametrize("answer", [[], [None, None], [[(3,), np.dtype("f4"), -1]], [((3,), "nonsense", -1)], 3])
 def test_an_intercept_that_returns_nonsense(tape, register, answer):
     register("plugin", replace=True, intercept=lambda arrays: answer)

@@ -100,9 +100,18 @@ def test_the_shortcuts_work_with_this_torch():
         import logging, sys, torch, jaxbridge as jb
         logging.basicConfig(stream=sys.stdout)
         with torch.inference_mode(), torch.device("meta"), torch._subclasses.FakeTensorMode():
-            jb.wrap(abs, to="torch")
+            print(torch.vmap(jb.wrap(abs))(torch.ones(2, 3, device="cpu")).shape)
     """
-    assert run_python(code) == ""
+    assert run_python(code) == "torch.Size([2, 3])"
+
+
+def test_a_call_does_not_import_torchs_compiler():
+    code = """
+        import sys, torch, jaxbridge as jb
+        jb.wrap(lambda x: x * x)(torch.ones(1, requires_grad=True)).backward()
+        print("torch._dynamo" in sys.modules)
+    """
+    assert run_python(code) == "False"
 
 
 def test_a_parameter(device):

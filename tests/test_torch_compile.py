@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from libraries import run_python
 from tensors import close, gradients, needs_torch, torch
 
@@ -207,12 +208,14 @@ class Slotted:
 
 SLOTTED, BOUND = Slotted(), jax.tree_util.Partial(jnp.add, 1.0)
 TO_NUMPY = jb.wrap(jnp.positive, to="numpy")
+LOGGED = jb.wrap(lambda x: io_callback(np.negative, x, x))
 OBSTACLES = {
     "NumPy array": lambda f, x, key: f(x, np.ones(2, np.float32)),
     "cannot be taken apart": lambda f, x, key: f(x, 1.0, SLOTTED),
     "cannot hand one": lambda f, x, key: f(x, 1.0, BOUND),
     "no tensor is among": lambda f, x, key: (f(1.0, 2.0), x)[1],
     "cannot hold a result": lambda f, x, key: f(x, 1.0, key=key),
+    "side effect": lambda f, x, key: LOGGED(x),
     "traced tensor has no values": lambda f, x, key: torch.from_numpy(TO_NUMPY(x[1:])),
 }
 

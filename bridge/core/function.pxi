@@ -157,7 +157,7 @@ cdef class Caller:
         cdef list statics = None, dynamic
         cdef Buffer buffer
         cdef Words words
-        asked = sketches = None
+        asked = taker = sketches = None
         positions, names = self._split(args, kwargs)
         if positions or names:
             statics = []
@@ -185,10 +185,14 @@ cdef class Caller:
                 role = kind[0]
                 push(&words, kind[1])
                 buffer = None
-                if kind[4] is not None and asked is None and (interceptor is None or interceptor == kind[2].name):
+                if kind[4] is not None and kind[2] is not asked and kind[2] is not taker:
                     asked = kind[2]
-                    sketches = intercept(flat, kind, type(leaf))
-                if sketches is not None and kind[2] is asked and (sketch := next(sketches)) is not None:
+                    if interceptor is None or (interceptor is not NOBODY and interceptor == asked.name):
+                        if (answer := intercept(flat, kind, type(leaf))) is not None:
+                            if taker is not None:
+                                raise BridgeTypeError("two backends intercept this call.")
+                            taker, sketches = asked, answer
+                if taker is not None and kind[2] is taker and (sketch := next(sketches)) is not None:
                     # No array's first word is negative.
                     push(&words, -token_by_value(sketch))
                 elif role is FOREIGN or role is GUEST:
