@@ -36,8 +36,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     ctx.others = None if len(tensors) == len(arguments) else [None if isinstance(x, Tensor) else x for x in arguments]
     ctx.save_for_backward(*tensors)
-    if forward_ad._current_level >= 0:
-        ctx.save_for_forward(*tensors)
+    ctx.save_for_forward(*tensors)
     # Zeros for an unused result would turn its infinities into NaNs.
     ctx.set_materialize_grads(False)
 

@@ -35,10 +35,11 @@ cdef bint needs_gradient(list tensors) except -1:
             break
     else:
         return False
-    if is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
+    for tensor in tensors:
+        if tensor.requires_grad:
+            if is_grad_enabled():
                 return True
+            break
     if <int>forward_ad._current_level >= 0:
         for tensor in tensors:
             if forward_ad.unpack_dual(tensor).tangent is not None:

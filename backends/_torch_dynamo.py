@@ -19,6 +19,9 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import UserDefinedObjectVariable
+from torch.autograd import forward_ad
+
+from jaxbridge.backends._torch_graphs import is_tracing
 
 Skeleton = tuple[Any, ...]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -148,7 +151,18 @@ _call_in_graph = torch.compiler.allow_in_graph(_call)
 
 def _call_site(site: _Site, leaves: tuple[Any, ...]) -> Any:
     args, kwargs = _put_together(site.arguments, site, map(_concrete, leaves))
-    return site.constants[0](*args, **kwargs)
+    if forward_ad._current_level >= 0 or is_tracing() or not any(map(_is_dual, leaves)):
+        return site.constants[0](*args, **kwargs)
+    # The eager backend opens a dual level without telling Python, and the tangents would be dropped.
+    forward_ad._current_level = 0
+    try:
+        return site.constants[0](*args, **kwargs)
+    finally:
+        forward_ad._current_level = -1
+
+
+def _is_dual(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf, level=0).tangent is not None
 
 
 def _tensors_in(tree: Any, skeleton: Skeleton) -> Iterator[Any]:

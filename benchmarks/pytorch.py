@@ -102,6 +102,12 @@ def measure(name: str, machine: Machine, case: Case, rounds: int) -> dict[str, A
             calls[contender]()
     gc.collect()
     row = {"case": label, **race(machine, calls, check, rounds, TURN_SECONDS)}
+    if CUPY in calls:
+        # In the whole field only one of these two ever follows JAX, which leaves work behind for the next turn.
+        pair = race(machine, {name: calls[name] for name in (CUPY, BRIDGE)}, check, rounds, TURN_SECONDS)
+        row["in_the_whole_field"] = {name: row["microseconds"][name] for name in (CUPY, BRIDGE)}
+        for figure, found in pair.items():
+            row[figure] |= found
     rival, most = TARGETS.get((name, label), (None, None))
     return row | {"target": [rival, most], "met": rival is None or 1 / row["speed_up"][rival]["median"] <= most}
 

@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from jaxbridge import _core, _memory, _protocols
-from jaxbridge._backend import Backend, Sketch, call_hook
+from jaxbridge._backend import Backend, Sketch
 from jaxbridge._copying import Place
 from jaxbridge._dtypes import is_numpy_scalar, native
-from jaxbridge._errors import BridgeError, BridgeTypeError, BridgeValueError, naming, quoted, type_name
+from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming, type_name
 from jaxbridge._kinds import FUNCTION_TYPES, NOBODY, Role, is_foreign, kind_of, speaks_protocol
+from jaxbridge._sketches import find_interceptor
 from jaxbridge._source import Source
 from jaxbridge._trees import Outline, Parcel, outline
 
@@ -132,44 +132,10 @@ def examine(
         leaves += own_leaves
         named_trees.append((name, value))
     with naming(source.name):
-        backend, sketches = _intercept(leaves, interceptor)
+        backend, sketches = find_interceptor(leaves, interceptor)
     remaining = iter(sketches)
     arguments = [a for name, tree in named_trees for a in _arguments(source.name, name, tree, takes_specs, remaining)]
     return Call(Form(tuple(parts), keywords), arguments, leaves, named_trees, backend)
-
-
-def _intercept(leaves: Sequence[Any], interceptor: object) -> tuple[Backend | None, list[Sketch | None]]:
-    """The backend that takes the call, if one does, and its word on each leaf."""
-    backends: list[Backend | None] = [None] * len(leaves)
-    for index, leaf in enumerate(leaves):
-        # This leaf is blamed by name later.
-        with suppress(BridgeError):
-            backends[index] = kind_of(type(leaf)).backend
-    answers = {
-        backend: sketches
-        for backend in dict.fromkeys(backends)
-        if backend and backend.intercept and interceptor in (None, backend.name)
-        if (sketches := _ask(backend, {i: leaf for i, leaf in enumerate(leaves) if backends[i] is backend}))
-    }
-    if len(answers) > 1:
-        raise BridgeTypeError(
-            f"{' and '.join(backend.name for backend in answers)} both differentiate or trace this call. "
-            "Choose one with to=."
-        )
-    taker, sketches = next(iter(answers.items()), (None, {}))
-    return taker, [sketches.get(index) for index in range(len(leaves))]
-
-
-def _ask(backend: Backend, arrays: dict[int, Any]) -> dict[int, Sketch | None]:
-    answer = call_hook(backend, "intercept", list(arrays.values()))
-    try:
-        sketches = {} if answer is None else dict(zip(arrays, answer, strict=True))
-        hash(tuple(sketches.values()))
-    except (TypeError, ValueError) as error:
-        raise BridgeTypeError(
-            f"the {backend.name} backend's intercept must give None, or a tuple for each array ({quoted(error)})."
-        ) from error
-    return sketches
 
 
 def _static(value: Any) -> _Static:

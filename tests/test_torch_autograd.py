@@ -364,6 +364,15 @@ def test_activation_checkpointing(leaf, use_reentrant):
     close(x.grad, gradients(x.sin().sin(), x)[0])
 
 
+def test_only_autograd_holds_the_inputs(leaf):
+    x = leaf(1.0)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        y = jb.wrap(jnp.square)(hidden := x * 2)
+    reference = weakref.ref(hidden)
+    del hidden
+    assert (reference(), gradients(y, x)[0].item()) == (None, 8)
+
+
 def test_a_dispatch_mode_that_only_watches(leaf):
     from torch.utils.flop_counter import FlopCounterMode
 

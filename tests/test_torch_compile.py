@@ -201,6 +201,18 @@ def test_torch_func_inside():
     close(compiled(torch.func.vmap(torch.func.grad(lambda x: f(x))))(x), 3 * x**2)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_inside(backend):
+    f, x, forward_ad = jb.wrap(lambda x: x**3), torch.arange(3.0), torch.autograd.forward_ad
+
+    def with_duals(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+
+    for fn in (with_duals, lambda x: torch.func.jvp(lambda y: f(y), (x,), (x,))[1]):
+        close(compiled(fn, backend)(x), 3 * x**3)
+
+
 @jax.tree_util.register_static
 class Slotted:
     __slots__ = ()
