@@ -15,8 +15,16 @@ def _load(name: str) -> Backend:
     return backend
 
 
+def _has_torch_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# As torch.compiler.assume_constant_result marks it. Reading sys.modules, the compiler trips over its own imports.
+vars(_has_torch_compiler)["_dynamo_marked_constant"] = True
+
+
 def _trace_with_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if "torch._dynamo" not in sys.modules:
+    if not _has_torch_compiler():
         return NotImplemented
     # torch.compile carries import statements out as it reads them.
     from jaxbridge.backends._torch_dynamo import call_eagerly, is_dynamo_compiling, trace

@@ -91,6 +91,13 @@ def test_the_first_call_of_a_process_may_be_compiled():
     assert run_python(code) == "6.0"
 
 
+def test_the_compiler_is_not_shown_sys_modules():
+    """It would copy that dictionary, and fail if something were imported meanwhile."""
+    f = jb.wrap(jnp.negative)
+    names = [guard.name for guard in torch._dynamo.explain(lambda x: f(x))(torch.ones(1)).out_guards]
+    assert any("tracers" in name for name in names) and not any("sys.modules" in name for name in names)
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 
