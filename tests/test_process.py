@@ -48,6 +48,8 @@ def test_preallocation_is_off_unless_the_user_chose(variables, seen):
     assert run_python(code, pristine=True, **variables).split() == [seen, "True"]
 
 
+# It takes half of the card, so a twin on the other route must not run beside it.
+@pytest.mark.route("default")
 @pytest.mark.gpu
 def test_a_tiny_call_leaves_the_card_to_cupy():
     code = """
