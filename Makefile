@@ -43,11 +43,11 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info bridge/_core.c backends/_torch_calls.c
 
 # The install links to the Python sources, so only the core and new files (a folder's date) call for another.
-$(VENV)/.installed: pyproject.toml bridge/_core.pyx $(wildcard bridge/core/* backends/*.pyx) bridge bridge/_replay backends staging
+$(VENV)/.installed: pyproject.toml bridge/_core.pyx $(wildcard bridge/core/* backends/*.pyx) bridge bridge/_callback bridge/_replay backends staging
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --editable '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@
 
-build/offline/.installed: pyproject.toml $(wildcard bridge/*.py* bridge/core/* bridge/_replay/*.py backends/*.py* staging/*.py)
+build/offline/.installed: pyproject.toml $(wildcard bridge/*.py* bridge/core/* bridge/_*/*.py backends/*.py* staging/*.py)
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --upgrade --target build/offline .
 	touch $@

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbridge import Backend
 from jaxbridge._compat import fast_path
+from jaxbridge.backends._cupy_callbacks import PrivatePool, Scope
 from jaxbridge.backends._cupy_fields import find_hooks
 
 # CuPy's own __dlpack__ is slower, and turns a negative stride into a huge positive one.
@@ -65,4 +66,6 @@ BACKEND = Backend(
     make_contiguous=_make_contiguous,
     pool_bytes=_pool_bytes,
     supports_dtype=_supports_dtype,
+    callback_scope=Scope,
+    private_pool=PrivatePool,
 )

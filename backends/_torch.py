@@ -1,5 +1,6 @@
 """PyTorch tensors, on the CPU and on NVIDIA GPUs."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.autograd import forward_ad
 
 from jaxbridge import Backend
 from jaxbridge._compat import fast_path
-from jaxbridge.backends import _torch_autograd, _torch_calls, _torch_shortcuts, _torch_tensors
+from jaxbridge.backends import _torch_autograd, _torch_callbacks, _torch_calls, _torch_shortcuts, _torch_tensors
 
 
 def _refuse(cls: Any) -> str | None:
@@ -57,4 +58,9 @@ BACKEND = Backend(
     # Tensor.record_stream and non-blocking copies protect only memory that torch has allocated.
     own_results=True,
     strict_capture=True,
+    callback_scope=_torch_callbacks.Scope,
+    was_written=operator.attrgetter("_version"),
+    infer_specs=_torch_callbacks.infer_specs,
+    pull_back=_torch_callbacks.pull_back,
+    private_pool=_torch_callbacks.PrivatePool,
 )

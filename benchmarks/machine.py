@@ -1,7 +1,10 @@
 """The array library under test, and what it runs on."""
 
+import json
 import os
 import platform
+import subprocess
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -57,3 +60,18 @@ def find(name: str) -> Machine | None:
         return Machine(cupy, jax.devices("cuda")[0])
     except (ImportError, RuntimeError):
         return None
+
+
+def rows_of(script: str, name: str, rounds: int) -> list[dict[str, Any]]:
+    """From a process of its own, since JAX's CPU client takes its dispatch mode as it starts."""
+    rows: list[dict[str, Any]] = json.loads(subprocess.check_output([sys.executable, script, name, str(rounds)]))
+    return rows
+
+
+def without_async_dispatch(name: str) -> Machine:
+    """Sets such a process up."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    machine = find(name)
+    assert machine is not None
+    jax.config.update("jax_default_device", None if machine.device == jax.devices()[0] else machine.device)
+    return machine

@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import json
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,12 +31,10 @@ Case = tuple[str, Calls, list[np.ndarray]]
 
 
 def run(name: str, rounds: int) -> list[dict[str, Any]]:
-    """In a process of its own, since JAX's CPU client takes its dispatch mode as it starts."""
     if importlib.util.find_spec("torch") is None:
         print("torch is not installed, so its part is left out")
         return []
-    rows: list[dict[str, Any]] = json.loads(subprocess.check_output([sys.executable, __file__, name, str(rounds)]))
-    return rows
+    return machines.rows_of(__file__, name, rounds)
 
 
 def forward_case(machine: Machine, signature: Signature) -> Case:
@@ -127,10 +124,7 @@ def table(rows: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def main(name: str, rounds: int) -> None:
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    machine = machines.find(name)
-    assert machine is not None
-    jax.config.update("jax_default_device", None if machine.device == jax.devices()[0] else machine.device)
+    machine = machines.without_async_dispatch(name)
     cases = [*(forward_case(machine, signature) for signature in SIGNATURES[:3]), backward_case(machine)]
     print(json.dumps([measure(name, machine, case, rounds) for case in cases]))
 

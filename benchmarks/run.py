@@ -7,6 +7,7 @@ import pathlib
 import sys
 from typing import Any
 
+import foreign_code
 import jax
 import machine as machines
 import memory
@@ -15,13 +16,13 @@ import replays
 import speed
 import transfers
 
-PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging", "torch"]
+PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging", "torch", "callbacks"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on", nargs="+", choices=["gpu", "cpu"], help="default: the CPU, and a GPU if there is one")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="speed, memory and torch need no GPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all that apply")
     parser.add_argument("--rounds", type=int, default=41, help="turns that each contender takes")
     parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("benchmark.json"))
@@ -62,6 +63,9 @@ def main() -> int:
         if "torch" in options.parts and (rows := pytorch.run(name, options.rounds)):
             result["torch"] = rows
             print("", *pytorch.table(rows), sep="\n", flush=True)
+        if "callbacks" in options.parts:
+            result["callbacks"] = machines.rows_of(foreign_code.__file__, name, options.rounds)
+            print("", *foreign_code.table(result["callbacks"]), sep="\n", flush=True)
     options.json.write_text(json.dumps(report, indent=1) + "\n")
     return 0 if all(row["met"] for result in report.values() for part in PARTS for row in result[part]) else 1
 

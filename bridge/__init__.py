@@ -8,6 +8,7 @@ _import_module(f"{__name__}.backends")
 
 from jaxbridge._asarray import asarray  # noqa: E402
 from jaxbridge._backend import Backend  # noqa: E402
+from jaxbridge._callback.api import callback  # noqa: E402
 from jaxbridge._copyto import copyto  # noqa: E402
 from jaxbridge._empty import empty  # noqa: E402
 from jaxbridge._errors import BridgeError  # noqa: E402
@@ -26,6 +27,7 @@ __all__ = [
     "Plan",
     "asarray",
     "backends",
+    "callback",
     "copyto",
     "empty",
     "from_pointer",

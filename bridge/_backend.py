@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import NotImplementedType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -27,6 +28,18 @@ HOST = -1
 Shape = tuple[int, ...]
 Description = tuple[int, Shape, Shape | None, np.dtype[Any], int]
 Sketch = tuple[Shape, np.dtype[Any], int]
+_Specs = Sequence[tuple[Shape, np.dtype[Any]]]
+_Flat = Callable[..., Sequence[Any]]
+
+
+class PrivatePool(Protocol):
+    """GPU memory that nothing else uses for as long as this lives."""
+
+    def use(self) -> AbstractContextManager[Any]:
+        """Within it, this thread's arrays are allocated here."""
+
+    def blocks(self) -> Sequence[tuple[int, int]]:
+        """The address and size of each block, in an order that the same allocations would repeat."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -74,6 +87,16 @@ class Backend:
             into arrays from `allocate`.
         strict_capture: Nothing can be compiled or recorded while the library captures a CUDA graph. A
             call on any stream but the default one is taken for a warm-up, and recorded at once.
+        callback_scope: `(device, stream) -> context manager`, in which a callback runs. On a GPU it makes the
+            stream with that handle current; on the host `stream` is None. Without it, a callback runs on the
+            library's own stream, between two events.
+        was_written: `(array) -> bool`. Whether a callback's argument has been written since it was made.
+        infer_specs: `(fn, [(shape, dtype), ...]) -> [(shape, dtype), ...]`. The results of a function from
+            arrays to a list of arrays, found without computing.
+        pull_back: `(fn, primals, cotangents) -> gradients` of such a function, by the conjugate transpose.
+            None stands for zero, among its results too. `fn` may call the hook again.
+        private_pool: `(device) -> pool`, for what a pure callback allocates while it is recorded. `pool.use()`
+            is a context in which this thread allocates from it, and `pool.blocks()` lists `(pointer, nbytes)`.
     """
 
     name: str
@@ -99,6 +122,11 @@ class Backend:
     apply: "Callable[[Operation, list[Any]], Sequence[Any]] | None" = None
     own_results: bool = False
     strict_capture: bool = False
+    callback_scope: Callable[[int, int | None], AbstractContextManager[Any]] | None = None
+    was_written: Callable[[Any], object] | None = None
+    infer_specs: Callable[[_Flat, _Specs], _Specs] | None = None
+    pull_back: Callable[[_Flat, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
+    private_pool: Callable[[int], PrivatePool] | None = None
 
     def __post_init__(self) -> None:
         subject = f"Backend {self.name!r}"

@@ -12,7 +12,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import MethodType, SimpleNamespace
@@ -22,6 +22,9 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+
+from jaxbridge import _devices
+from jaxbridge._backend import HOST
 
 T = TypeVar("T")
 FlatCall = Callable[..., Sequence[Any]]
@@ -270,7 +273,7 @@ def _same_array(a: Any, b: Any) -> bool:
 @functools.cache
 def _sample_program() -> tuple[Any, Any]:
     # Compiling for the CPU is the quickest, where there is one.
-    with jax.default_device("cpu" if "cpu" in (jax.config.jax_platforms or "cpu") else None):
+    with jax.default_device(_devices.device_at(HOST) if "cpu" in (jax.config.jax_platforms or "cpu") else None):
         sample = _sample()
         return jax.jit(lambda tree: {"out": tree["used"]}).lower(
             {"unused": np.empty(0, np.int32), "used": sample}
@@ -360,6 +363,36 @@ def xla_stream(device: Any) -> int:
         return seen[0]
 
     return fast_path("xla_stream", probe) or 0
+
+
+def keep_with_program(context: Any, owner: object) -> None:
+    """From a lowering rule: `owner` lives as long as the lowered program, and is pickled with it."""
+    context.module_context.add_keepalive(owner)
+
+
+def is_partitioned_by_xla(context: Any) -> bool:
+    """From a lowering rule: whether the operation spans devices that no shard_map has taken apart."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return bool(axes.manual_axes != frozenset(axes.mesh.axis_names))
+    return bool(getattr(axes, "num_devices", 1) > 1)
+
+
+def embedded_constants() -> AbstractContextManager[Any]:
+    """A scope in which a closed-over array is part of the program. As an argument, it would choose the device."""
+    setting = getattr(jax.config, "_value_holders", {}).get("jax_embedded_constants_max_bytes")
+    return nullcontext() if setting is None else setting(-1)
+
+
+def private_cpu() -> Any | None:
+    """A device of a new client that runs programs on the calling thread; None if JAX will not make one.
+
+    This prevents a deadlock rather than saving time, so JAXBRIDGE_FAST_PATHS does not turn it off.
+    """
+    try:
+        return import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    except (ImportError, AttributeError, TypeError):
+        return None
 
 
 class Blueprint(NamedTuple):

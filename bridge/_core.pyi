@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxbridge._backend import Backend, Description
+from jaxbridge._backend import Backend, Description, PrivatePool
 from jaxbridge._compat import EntryPoints, Unchecked
 
 _Class = TypeVar("_Class", bound=type)
@@ -274,3 +274,42 @@ class Function:
     def _find_route(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], buffers: list[Any]
     ) -> Route | None: ...
+
+callback_sites: dict[int, Callable[[], Any]]
+
+def in_callback() -> int: ...
+def running_callbacks() -> int: ...
+def callback_registration(on_gpu: bool) -> tuple[Any, Any]: ...
+def first_kept(lent: list[Buffer]) -> int: ...
+
+class Site:
+    stations: dict[int, Any]
+    pool: PrivatePool | None
+    def station(self, device: int, stream: int) -> Any: ...
+
+class Station:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    gpu: Gpu | None
+    stream: Stream | None
+    lends_inputs: bool
+    lends_outputs: bool
+    is_direct: bool
+    runs: int
+    next_audit: int
+    alarm: int
+    def __init__(
+        self,
+        *,
+        function: Callable[..., Any],
+        backend: Backend,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        inplace: bool,
+        gpu: Gpu | None,
+        stream: Stream | None,
+        location: int,
+    ) -> None: ...
+    def visit(self, inputs: list[Buffer], outputs: list[Buffer]) -> None: ...
+    def run(self, inputs: list[Buffer], outputs: list[Buffer]) -> None: ...
+    def run_in_scope(self, inputs: list[Buffer], outputs: list[Buffer]) -> None: ...

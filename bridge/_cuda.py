@@ -54,8 +54,8 @@ def current_stream(backend: Backend, ordinal: int) -> Iterator[tuple[_core.Gpu, 
 
 
 def capture_objection(backend: Backend | None, ordinal: int) -> str | None:
-    """Why nothing may be compiled or recorded now, if that would spoil a library's capture."""
-    if backend is None or not backend.strict_capture:
+    """Why nothing may be compiled or recorded now, if that would spoil a library's capture, or one of a callback."""
+    if backend is None or not (backend.strict_capture or _core.in_callback()):
         return None
     try:
         with current_stream(backend, ordinal):

@@ -14,7 +14,7 @@ def adjoint(jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
     def backward(*leaves: Any) -> Sequence[Any]:
         fn, primals, cotangents = _restricted(jaxpr, leaves, inputs, outputs)
         # JAX's vjp is the plain transpose. Conjugating does nothing to real numbers.
-        return _conjugated(jax.vjp(fn, *primals)[1](_conjugated(cotangents)))
+        return conjugated(jax.vjp(fn, *primals)[1](conjugated(cotangents)))
 
     return backward
 
@@ -55,5 +55,5 @@ def _evaluate(jaxpr: Any, leaves: Sequence[Any]) -> list[Any]:
     return list(jax.extend.core.jaxpr_as_fun(jaxpr)(*cast))
 
 
-def _conjugated(arrays: Sequence[Any]) -> list[Any]:
+def conjugated(arrays: Sequence[Any]) -> list[Any]:
     return [jnp.conj(x) if jnp.iscomplexobj(x) else x for x in arrays]

@@ -52,6 +52,12 @@ def device_at(location: int) -> Device:
     return default if default.platform == "cpu" else jax.local_devices(backend="cpu")[0]
 
 
+def on_current_client(device: Device) -> Device:
+    """Inside a callback, the CPU is a client of its own: the usual one may be waiting for that callback."""
+    default = default_device()
+    return default if device.platform == default.platform == "cpu" and device.client is not default.client else device
+
+
 def location_of(device: Device) -> int | None:
     """None for a device whose memory no other library can use, such as a TPU."""
     if device.platform == "cpu":

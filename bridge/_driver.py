@@ -20,7 +20,7 @@ _API_VERSION = 12000
 # The first that lists a kernel's parameters.
 GRAPH_API_VERSION = 12040
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
-_HOST_MEMORY, _RELAXED = 1, 2
+_HOST_MEMORY, RELAXED = 1, 2
 
 
 class Allocation(NamedTuple):
@@ -93,7 +93,7 @@ def call_raw(name: str, *args: Any) -> None:
 @contextmanager
 def relaxed() -> Iterator[None]:
     """Let this thread allocate and wait while some stream is capturing, which a strict capture forbids."""
-    previous = call("cuThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(_RELAXED))
+    previous = call("cuThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(RELAXED))
     try:
         yield
     finally:

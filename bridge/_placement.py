@@ -30,12 +30,13 @@ def place(arguments: Sequence[Argument], options: Options) -> Placement:
     claims: dict[Device, Argument] = {}
     for argument in arguments:
         if (device := _claim(argument)) is not None:
-            claims.setdefault(device, argument)
+            claims.setdefault(_devices.on_current_client(device), argument)
     # Host data can be sent to an accelerator; the reverse would have to be asked for.
     claims = {device: a for device, a in claims.items() if device.platform != "cpu"} or claims
     if options.device is not None:
         nearby_gpu = next((at for at in map(_devices.location_of, claims) if at != HOST), None)
-        return Placement(_devices.resolve(options.device, nearby_gpu), f"device={options.device!r}")
+        named = _devices.resolve(options.device, nearby_gpu)
+        return Placement(_devices.on_current_client(named), f"device={options.device!r}")
     if not claims:
         return Placement(_devices.default_device(), None)
     (device, first), *others = claims.items()

@@ -15,7 +15,7 @@ from jaxbridge._eager import eager_reason
 from jaxbridge._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
 from jaxbridge._interception import InterceptedRoute
 from jaxbridge._kinds import Role
-from jaxbridge._placement import place
+from jaxbridge._placement import Placement, place
 from jaxbridge._program import HiddenInputsError, Program
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.recorder import recorder_of, rounded
@@ -166,7 +166,12 @@ class Plan(Caller, _core.Computation):
         destinations = self._examine_extras(call, extras)
         if (reason := eager_reason(call.arguments, is_compiled=True)) is not None:
             return router.route_eagerly(call, setting, reason, destinations)
-        return router.route(call, setting, self._program, destinations, eager=True)
+        program, device = self._program, _devices.on_current_client(setting.placement.device)
+        if device is not setting.placement.device:
+            setting = setting._replace(placement=Placement(device, None))
+            with self._settings():
+                program = router.compile(call, setting, _core.current_config())
+        return router.route(call, setting, program, destinations, eager=True)
 
     def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras) -> Any:
         if extras is not None:

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -156,14 +157,25 @@ def _lower(
 def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
     traced, lowered, precision = _lower(source, call, specs, device, precision)
     with precision.scope(), _on(device), _trees.sealed():
-        compiled = _scope_callbacks(source, lowered, precision).compile()
+        compiled = _scope_callbacks(source, lowered, precision).compile(compiler_options_here(device.platform))
     program = _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))
     return program if _devices.location_of(device) == HOST else replace(program, blueprint=_compat.blueprint(lowered))
 
 
-def _on(device: Device) -> Any:
-    """Leaves the setting alone where it can, so that JAX shares the work with direct calls of the function."""
-    return jax.default_device(jax.config.jax_default_device if device == _devices.default_device() else device)
+def compiler_options_here(platform: str) -> dict[str, Any] | None:
+    """To time kernels XLA waits until no program runs on the GPU, which inside a callback would be for ever."""
+    return {"xla_gpu_autotune_level": 0} if platform != "cpu" and _core.in_callback() else None
+
+
+@contextmanager
+def _on(device: Device) -> Iterator[None]:
+    """Leaves the settings alone where it can, so that JAX shares the work with direct calls of the function."""
+    has_own_client = device.platform == "cpu" and _core.in_callback()
+    with (
+        jax.default_device(jax.config.jax_default_device if device == _devices.default_device() else device),
+        _compat.embedded_constants() if has_own_client else nullcontext(),
+    ):
+        yield
 
 
 def _scope_callbacks(source: Source, lowered: Any, precision: Precision) -> Any:

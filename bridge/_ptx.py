@@ -1,7 +1,14 @@
 """What our own GPU kernels share. They are PTX, which the driver compiles, so that no CUDA toolkit is needed."""
 
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from jaxbridge import _driver
+
 THREADS = 256
 """In each block of a kernel that uses `for_each_word`."""
+_MAX_BLOCKS = 4096
 
 
 def module(*entries: str) -> bytes:
@@ -27,3 +34,10 @@ next_word:
     {body}
     add.u64 %word, %word, %stride;
     bra next_word;"""
+
+
+def launch(kernel: Any, words: int, arguments: Sequence[Any], stream: int) -> None:
+    """Launch a kernel that uses `for_each_word`. Its arguments are ctypes objects."""
+    parameters = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    grid = (min(-(-words // THREADS), _MAX_BLOCKS), 1, 1)
+    _driver.call("cuLaunchKernel", kernel, *grid, THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0)

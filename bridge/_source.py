@@ -19,6 +19,29 @@ def is_jitted(fn: Any) -> bool:
     return isinstance(fn, jax.stages.Wrapped) and not inspect.ismethod(fn)
 
 
+def name_of(fn: Any) -> str:
+    return str(getattr(fn, "__name__", None) or getattr(fn, "fun_name", type(fn).__name__))
+
+
+def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+    parameters: list[inspect.Parameter] = []
+    with suppress(TypeError, ValueError):
+        parameters = list(inspect.signature(fn).parameters.values())
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+    if rest is None:
+        return names + [f"args[{index}]" for index in range(len(names), count)]
+    return names + [f"{rest}[{index}]" for index in range(count - len(names))]
+
+
+def jit_checked(subject: str, fn: Callable[..., Any], options: dict[str, Any]) -> Any:
+    try:
+        return jax.jit(fn, **options)
+    except (TypeError, ValueError) as error:
+        kind = BridgeTypeError if isinstance(error, TypeError) else BridgeValueError
+        raise kind(f"{subject}: jax.jit rejects {options}: {error}") from error
+
+
 class Source:
     """Exactly one of `jitted` and `compiled` is set. `fn` is what runs under a JAX transformation."""
 
@@ -26,7 +49,7 @@ class Source:
         self.jitted: Any = None
         self.compiled: Any = None
         self.expected_types: list[Any] | None = None
-        self.name: str = getattr(fn, "__name__", None) or getattr(fn, "fun_name", type(fn).__name__)
+        self.name = name_of(fn)
         self.may_have_statics = is_jitted(fn) or any(name.startswith("static") for name in jit_options)
         if jit_options and (is_jitted(fn) or isinstance(fn, jax.stages.Compiled)):
             raise BridgeValueError(
@@ -54,21 +77,10 @@ class Source:
         def traced(*args: Any, **kwargs: Any) -> Any:
             return hide_functions(fn(*args, **kwargs))
 
-        try:
-            return jax.jit(traced, **options)
-        except (TypeError, ValueError) as error:
-            kind = BridgeTypeError if isinstance(error, TypeError) else BridgeValueError
-            raise kind(f"{self.name}: jax.jit rejects {options}: {error}") from error
+        return jit_checked(self.name, traced, options)
 
     def positional_names(self, count: int) -> list[str]:
-        parameters: list[inspect.Parameter] = []
-        with suppress(TypeError, ValueError):
-            parameters = list(inspect.signature(self.fn).parameters.values())
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
-        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
-        if rest is None:
-            return names + [f"args[{index}]" for index in range(len(names), count)]
-        return names + [f"{rest}[{index}]" for index in range(count - len(names))]
+        return positional_names(self.fn, count)
 
     def statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
         """Which arguments of such a call jax.jit holds static.

@@ -13,7 +13,6 @@ from jaxbridge._cuda import Link
 # A layout is: address, first word, number of axes, then (length, step) for each axis from the innermost.
 _MAX_AXES = 65
 _LAYOUT_BYTES = 8 * (3 + 2 * _MAX_AXES)
-_MAX_BLOCKS = 4096
 
 
 def _locate(layout: str) -> str:
@@ -72,10 +71,7 @@ def copy_range(link: Link, destination: Buffer, to: int, source: Buffer, start: 
     width = math.gcd(8, itemsize, destination.pointer, source.pointer, *steps)
     words = count * itemsize // width
     values = [_layout(destination, to, width), _layout(source, start, width), ctypes.c_uint64(words)]
-    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    grid = (min(-(-words // _ptx.THREADS), _MAX_BLOCKS), 1, 1)
-    kernel = _kernel(link.gpu, width)
-    _driver.call("cuLaunchKernel", kernel, *grid, _ptx.THREADS, 1, 1, 0, link.handle, ctypes.addressof(parameters), 0)
+    _ptx.launch(_kernel(link.gpu, width), words, values, link.handle)
 
 
 def _layout(buffer: Buffer, first: int, width: int) -> Any:

@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 
+import callbacks
 import hypothesis
 import jax
 import libraries
@@ -162,6 +163,8 @@ lib = _library_fixture(libraries.LIBRARIES)
 mutable = _library_fixture(["numpy", "cupy", "numpy-staged", "torch", "torch-gpu"])
 numpy_like = _library_fixture(["numpy", "cupy", "numpy-staged"])
 shared = _library_fixture(["numpy", "cupy"])
+guest = callbacks.guest_fixture()
+gpu_guest = callbacks.guest_fixture("cupy", "torch-gpu")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

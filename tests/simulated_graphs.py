@@ -233,7 +233,7 @@ class Studio(studio.Studio):
     def __init__(self, simulation, gpu):
         _register_marker()
         self._driver, self._device = simulation.driver, simulation.devices[gpu.ordinal]
-        self._gpu, self._stream, self._is_stuck = gpu, 0, False
+        self._gpu, self.stream, self._is_stuck = gpu, 0, False
 
     def rehearse(self, executable, parameters):
         text = executable.hlo_modules()[0].to_string()

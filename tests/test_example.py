@@ -28,6 +28,25 @@ def test_training_through_a_simulator(device):
     assert (done.returncode, "training check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
+@pytest.mark.route("default")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ndimage_scan.py --library numpy",
+        pytest.param("ndimage_scan.py --library cupy", marks=pytest.mark.gpu),
+        pytest.param("raw_kernel.py", marks=pytest.mark.gpu),
+        pytest.param("torch_module.py --device cpu", marks=needs_torch),
+        pytest.param("torch_module.py --device cuda", marks=[needs_torch, pytest.mark.gpu]),
+    ],
+)
+def test_foreign_code_inside_jit(command):
+    script, *options = command.split()
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / script, *options], capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, "check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("page", ["writing-a-backend", pytest.param("pytorch", marks=needs_torch)])
 def test_a_page_prints_what_it_says(page):
     tutorial = (ROOT / "docs" / f"{page}.md").read_text()

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from jaxbridge._replay.obstacle import Obstacle
 
+CALLBACK, PURE_CALLBACK = "jaxbridge_callback", "jaxbridge_pure_callback"
+
 # These launch nothing.
 _BOOKKEEPING = frozenset({"add-dependency", "bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
 _DEVICE_WORK = """
@@ -79,6 +81,8 @@ class Analysis:
     """For each result that overwrites a parameter, that parameter's number."""
     constant_bytes: float
     """The size of the largest block that it may only read. A library's block of another kind is shared scratch."""
+    sites: tuple[int, ...]
+    """The numbers of its pure callbacks, which are device work only if they pass their own check."""
 
 
 def analyse(text: str, marker: str | None = None) -> Analysis:
@@ -94,7 +98,15 @@ def analyse(text: str, marker: str | None = None) -> Analysis:
     if marker is not None:
         _check_schedule(header, computations[entry], marker)
     operations, launches = (_count(computations, entry, unrolled) for unrolled in (False, True))
-    return Analysis(operations, launches, _aliases(header), _constant_bytes(instructions))
+    sites = tuple(dict.fromkeys(_site(i) for i in instructions if i.target == PURE_CALLBACK))
+    return Analysis(operations, launches, _aliases(header), _constant_bytes(instructions), sites)
+
+
+def _site(instruction: _Instruction) -> int:
+    number = instruction.attribute(r"\bsite = (\d+)")
+    if number is None:
+        raise Obstacle("jaxbridge cannot read its HLO")
+    return int(number)
 
 
 def _parse(text: str) -> tuple[dict[str, list[_Instruction]], str]:
@@ -118,7 +130,9 @@ def _parse(text: str) -> tuple[dict[str, list[_Instruction]], str]:
 
 def _check(instruction: _Instruction) -> None:
     opcode, target = instruction.opcode, instruction.target
-    if target is not None:
+    if target == CALLBACK:
+        raise Obstacle("it holds a callback without pure=True, which must run on every call")
+    if target is not None and target != PURE_CALLBACK:
         if "callback" in target:
             raise Obstacle("it holds a host callback or a debug print, which must run on every call")
         if not _LIBRARY_CALLS.fullmatch(target):
@@ -135,7 +149,7 @@ def _check(instruction: _Instruction) -> None:
         raise Obstacle("it has an effect, which must happen on every call")
     elif "__custom_fusion" in instruction.rest:
         raise Obstacle("it holds a custom fusion, whose addresses the host may compute from the data")
-    elif opcode not in _OPCODES:
+    elif opcode not in _OPCODES and target is None:
         raise Obstacle(f"its operation {opcode} is not known to be pure device work")
     if re.search(r"S\(\d+\)", instruction.shape):
         raise Obstacle("it keeps an array outside the GPU's ordinary memory")

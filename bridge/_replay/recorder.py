@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxbridge import _core, _cuda, _driver, _dtypes, _memory
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
-from jaxbridge._program import Program
-from jaxbridge._replay import hlo, relocation, studio, twin
+from jaxbridge._program import Program, compiler_options_here
+from jaxbridge._replay import callbacks, hlo, relocation, studio, twin
 from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
 from jaxbridge._replay.recording import Recording
+from jaxbridge._replay.relocation import Take
 
 T = TypeVar("T")
 
@@ -109,7 +110,9 @@ class Recorder:
 
     def _compile_twin(self, donors: dict[int, int]) -> Twin:
         module = twin.make_twin(self._blueprint.module, donors)
-        executable = studio.on(self._gpu).compile(module, self._blueprint.options)
+        executable = studio.on(self._gpu).compile(
+            module, self._blueprint.options | (compiler_options_here("gpu") or {})
+        )
         analysis = hlo.analyse(executable.hlo_modules()[0].to_string(), twin.MARKER)
         fresh = [index for index, model in enumerate(self.results) if model.nbytes and index not in donors]
         if analysis.aliases != donors | {index: at for at, index in enumerate(fresh, len(self.kept))}:
@@ -128,7 +131,9 @@ class Recorder:
 
 
 def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, cleanup: ExitStack) -> Recording:
-    stage, executable = studio.on(gpu), compiled.executable
+    stage, executable, sites = studio.on(gpu), compiled.executable, callbacks.sites_of(compiled.analysis.sites)
+    for site in sites:
+        callbacks.audition(site, stage, gpu)
     # In the second take each parameter moves by a distance of its own. Gaps keep an end from being a start.
     offsets = np.cumsum([0, *(rounded(model.nbytes) + FULL_ALIGNMENT for model in models)]).tolist()
     block = cleanup.enter_context(stage.zeros(offsets.pop() + (len(models) + 1) * FULL_ALIGNMENT))
@@ -137,13 +142,18 @@ def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, 
         starts = [block + offset + step * (index + 1) + misalignment for index, offset in enumerate(offsets)]
         return [model.at(start, gpu.ordinal, None) for model, start in zip(models, starts, strict=True)]
 
+    def take(parameters: list[Buffer]) -> Take:
+        with callbacks.allocating_apart(sites, gpu, cleanup) as temporaries:
+            kernels, regions = stage.take(executable, parameters, cleanup)
+        return Take(kernels, [*regions, *temporaries])
+
     stage.rehearse(executable, placed(0, 0))
-    first = stage.take(executable, placed(0, 0), cleanup)
+    first = take(placed(0, 0))
     if first.regions[len(models)].nbytes != compiled.scratch_bytes:
         raise Obstacle("XLA's scratch buffer is not where jaxbridge expects it")
 
     def relocated(alignment: int) -> Recording:
-        second = stage.take(executable, placed(FULL_ALIGNMENT, alignment % FULL_ALIGNMENT), cleanup)
+        second = take(placed(FULL_ALIGNMENT, alignment % FULL_ALIGNMENT))
         meaning = stage.interpreter(
             compiled.analysis.constant_bytes, relocation.merge([*first.regions, *second.regions])
         )

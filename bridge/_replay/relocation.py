@@ -91,7 +91,7 @@ def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning]) -> li
         by_shift.setdefault(after.start - before.start, []).append(index)
     patches = []
     for index, (here, there) in enumerate(zip(first.kernels, second.kernels, strict=True)):
-        for position, (old, new) in enumerate(zip(_words(here), _words(there), strict=True)):
+        for position, (old, new) in enumerate(zip(words(here), words(there), strict=True)):
             owner = _owner(old, first.regions, by_shift.get(new - old, ()))
             if owner is not None:
                 patches.append(Patch(index, position * _WORD.size, owner, old - first.regions[owner].start))
@@ -110,7 +110,7 @@ def apply(kernels: Sequence[Kernel], patches: Iterable[Patch], addresses: Sequen
     return [replace(kernel, arguments=bytes(block)) for kernel, block in zip(kernels, blocks, strict=True)]
 
 
-def _words(kernel: Kernel) -> list[int]:
+def words(kernel: Kernel) -> list[int]:
     return [word for (word,) in _WORD.iter_unpack(kernel.arguments + bytes(-len(kernel.arguments) % _WORD.size))]
 
 

@@ -45,7 +45,7 @@ class Studio:
 
     def __init__(self, gpu: _core.Gpu) -> None:
         _register_marker()
-        self._gpu, self._stream, self._is_stuck = gpu, _cuda.new_stream(), False
+        self._gpu, self.stream, self._is_stuck = gpu, _cuda.new_stream(), False
         # A new client sets how much the driver's pool keeps, which is the user's to choose.
         pool, kept = int(_driver.call("cuDeviceGetDefaultMemPool", gpu.ordinal)), c_uint64()
         call_raw("cuMemPoolGetAttribute", pool, _RELEASE_THRESHOLD, byref(kept))
@@ -58,15 +58,15 @@ class Studio:
 
     @contextmanager
     def zeros(self, nbytes: int) -> Iterator[int]:
-        address = int(_driver.call("cuMemAllocAsync", max(nbytes, 1), self._stream))
+        address = int(_driver.call("cuMemAllocAsync", max(nbytes, 1), self.stream))
         try:
-            _driver.call("cuMemsetD8Async", address, 0, nbytes, self._stream)
-            self._gpu.synchronize(self._stream)
+            _driver.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
+            self._gpu.synchronize(self.stream)
             yield address
         finally:
             if not self._is_stuck:
-                _driver.call("cuMemFreeAsync", address, self._stream)
-                self._gpu.synchronize(self._stream)
+                _driver.call("cuMemFreeAsync", address, self.stream)
+                self._gpu.synchronize(self.stream)
 
     def rehearse(self, executable: Any, parameters: Sequence[Buffer]) -> None:
         """Run it for real, so that what XLA and its libraries do only once is not captured."""

@@ -292,7 +292,9 @@ cdef class Computation(Caller):
         return self._call(leaves, {}, None)
 
     cdef int64_t _config(self) except -1:
-        # A plan is compiled, so JAX's settings no longer matter.
+        # A plan is compiled, so JAX's settings no longer matter, but for the device that a callback gives it.
+        if callback_depth:
+            return 2 * current_config()
         return is_untransformed()
 
 

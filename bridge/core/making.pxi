@@ -72,6 +72,16 @@ cdef Buffer allocate_on_gpu(Buffer model, backend):
     return buffer
 
 
+cdef inline Buffer allocate_on_current_gpu(Buffer model, backend):
+    hook = backend.allocate
+    if type(hook) is FieldAllocator and model.nbytes:
+        try:
+            return (<FieldAllocator>hook).make(model)
+        except Exception as error:
+            raise hook_failure(backend, "allocate", error) from error
+    return allocate_on_gpu(model, backend)
+
+
 cdef inline bint can_be_result(donated, Buffer memory, Buffer model, backend) except -1:
     """Whether a donated array may itself be returned for the result that has overwritten it."""
     return type(donated) is backend.array_types[0] and memory.is_like(model)

@@ -9,66 +9,11 @@ cdef extern from "unistd.h":
     int usleep(unsigned microseconds) nogil
 
 cdef enum:
-    FFI_METADATA = 1
-    FFI_MINOR_VERSION = 3
     CAPTURE_RELAXED = 2
     # Time for a thread that has just given up the GIL to get into the driver.
     GRACE_MICROSECONDS = 2000
     # Whatever goes wrong, neither side of the pause waits longer.
     PAUSE_MICROSECONDS = 500000
-
-# The parts that we use of XLA's foreign function interface, whose layout is stable.
-cdef struct FfiVersion:
-    size_t size
-    void* extension
-    int major
-    int minor
-
-cdef struct FfiMetadata:
-    size_t size
-    FfiVersion version
-    uint32_t traits
-
-cdef struct FfiExtension:
-    size_t size
-    int kind
-    void* next
-    FfiMetadata* metadata
-
-cdef struct FfiStreamQuery:
-    size_t size
-    void* extension
-    void* context
-    uintptr_t stream
-
-cdef struct FfiApi:
-    size_t size
-    void* extension
-    FfiVersion version
-    void* unused[5]
-    void* (*get_stream)(FfiStreamQuery*) noexcept nogil
-
-cdef struct FfiBuffer:
-    size_t size
-    void* extension
-    int dtype
-    uintptr_t data
-
-cdef struct FfiBuffers:
-    size_t size
-    void* extension
-    int64_t count
-    void* kinds
-    FfiBuffer** items
-
-cdef struct FfiFrame:
-    size_t size
-    FfiExtension* extension
-    FfiApi* api
-    void* context
-    int stage
-    FfiBuffers arguments
-    FfiBuffers results
 
 cdef struct CaptureDriver:
     int (*begin)(uintptr_t, int) noexcept nogil
@@ -86,7 +31,7 @@ cdef struct Shot:
     uintptr_t graph, scratch
     size_t scratch_bytes
     int status
-    bint has_begun
+    bint has_begun, has_resumed
 
 cdef Shot* armed = NULL
 
@@ -114,6 +59,7 @@ cdef class Capture:
         """Hold the GIL while the capture, which another thread makes, is open.
 
         Waiting for the whole device fails while any stream captures, so other threads must not get to try.
+        A callback in the program needs the GIL, and ends the pause.
         """
         with nogil:
             PyThread_acquire_lock(self.shot.wanted, WAIT_LOCK)
@@ -149,41 +95,40 @@ cdef PyThread_type_lock held_lock() except NULL:
     return lock
 
 
-cdef bint answers_query(FfiFrame* frame) noexcept nogil:
-    """XLA calls each handler once to ask which interface it was written for."""
-    if frame.extension == NULL or frame.extension.kind != FFI_METADATA:
-        return False
-    frame.extension.metadata.version = FfiVersion(sizeof(FfiVersion), NULL, 0, FFI_MINOR_VERSION)
-    frame.extension.metadata.traits = 0
-    return True
+cdef void end_pause(uintptr_t stream) noexcept nogil:
+    """Let Python go on, if it has been paused for a capture of this stream."""
+    cdef Shot* shot = armed
+    if shot != NULL and shot.stream == stream and not shot.has_resumed:
+        shot.has_resumed = True
+        PyThread_release_lock(shot.finished)
 
 
 cdef void* begin_capture(FfiFrame* frame) noexcept nogil:
     cdef Shot* shot = armed
-    cdef FfiStreamQuery query
-    if answers_query(frame) or shot == NULL or shot.has_begun:
+    cdef FfiQuery query
+    if answers_query(frame, 0) or shot == NULL or shot.has_begun:
         return NULL
-    query = FfiStreamQuery(sizeof(FfiStreamQuery), NULL, frame.context, 0)
+    query = FfiQuery(sizeof(FfiQuery), NULL, frame.context, 0)
     cdef void* error = frame.api.get_stream(&query)
     if error == NULL:
         shot.has_begun = True
         PyThread_release_lock(shot.wanted)
         acquire_within(shot.paused, PAUSE_MICROSECONDS, 0)
-        shot.status = shot.driver.begin(query.stream, CAPTURE_RELAXED)
-        shot.stream = 0 if shot.status else query.stream
+        shot.status = shot.driver.begin(query.answer, CAPTURE_RELAXED)
+        shot.stream = 0 if shot.status else query.answer
     return error
 
 
 cdef void* end_capture(FfiFrame* frame) noexcept nogil:
     cdef Shot* shot = armed
-    if answers_query(frame) or shot == NULL:
+    if answers_query(frame, 0) or shot == NULL:
         return NULL
     if shot.stream:
         shot.status = shot.driver.end(shot.stream, &shot.graph) or shot.driver.address_range(
             &shot.scratch, &shot.scratch_bytes, frame.results.items[frame.results.count - 1].data
         )
+        end_pause(shot.stream)
         shot.stream = 0
-        PyThread_release_lock(shot.finished)
     return NULL
 
 

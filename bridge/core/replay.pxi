@@ -245,7 +245,7 @@ cdef class Replay(Route):
             final = outlet.model.at(self.take(errand, outlet.model.nbytes), self.gpu.ordinal, None)
             result, is_free = final, True
         else:
-            final, is_free = self.allocate(outlet.model), True
+            final, is_free = allocate_on_current_gpu(outlet.model, self.home), True
             result = final if outlet.egress == KEY else final.owner
             if errand.is_captured:
                 errand.hold(final)
@@ -281,16 +281,6 @@ cdef class Replay(Route):
         copy = inlet.model.at(self.take(errand, source.nbytes), source.device, None)
         errand.copy_first(copy, source)
         return copy
-
-    cdef Buffer allocate(self, Buffer model):
-        """The memory of a new array of the home library, which is its owner."""
-        hook = self.home.allocate
-        if type(hook) is FieldAllocator and model.nbytes:
-            try:
-                return (<FieldAllocator>hook).make(model)
-            except Exception as error:
-                raise hook_failure(self.home, "allocate", error) from error
-        return allocate_on_gpu(model, self.home)
 
     cdef Buffer allocate_bytes(self, int64_t nbytes):
         cdef Buffer model

@@ -1,0 +1,1 @@
+"""The other direction: a function of another array library as an operation of JAX's."""

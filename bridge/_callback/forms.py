@@ -1,0 +1,90 @@
+"""Between a callback's pytrees and the flat lists of a site."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxbridge._callback.site import FlatFunction
+from jaxbridge._errors import BridgeTypeError, BridgeValueError, type_name
+
+
+@dataclass(frozen=True)
+class Form:
+    """`(args, kwargs)` without its JAX arrays. All other leaves are static."""
+
+    tree: Any
+    statics: Sequence[Any]
+    """Every leaf, with None for an array."""
+    places: Sequence[int]
+
+    @staticmethod
+    def split(args: Sequence[Any], kwargs: dict[str, Any]) -> "tuple[Form, list[Any]]":
+        leaves, tree = jax.tree.flatten((tuple(args), kwargs))
+        places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        statics = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+        return Form(tree, statics, places), [leaves[at] for at in places]
+
+    def fill(self, arrays: Sequence[Any], with_statics: bool = True) -> Any:
+        leaves = list(self.statics) if with_statics else [None] * len(self.statics)
+        for at, array in zip(self.places, arrays, strict=True):
+            leaves[at] = array
+        return self.tree.unflatten(leaves)
+
+    def bound(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as a function of the arrays alone, and of any further keywords."""
+        if self.tree == jax.tree.structure(((0,) * len(self.places), {})):
+            return fn
+
+        def call(*arrays: Any, **more: Any) -> Any:
+            args, kwargs = self.fill(arrays)
+            return fn(*args, **kwargs, **more)
+
+        return call
+
+
+def leaves_like(tree: Any, value: Any, label: str) -> list[Any]:
+    """The parts of `value` at the leaves of `tree`. Any sequence will do for another, and None for a whole branch."""
+    try:
+        return list(tree.flatten_up_to(value))
+    except (TypeError, ValueError):
+        pass
+    if value is None:
+        return [None] * int(tree.num_leaves)
+    kind, branches = (tree.node_data() or [type(None)])[0], tree.children()
+    if issubclass(kind, tuple | list) and isinstance(value, tuple | list):
+        parts = list(value) if len(value) == len(branches) else None
+    else:
+        parts, top = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
+        parts = parts if top.node_data() == tree.node_data() and len(parts) == len(branches) else None
+    if parts is None:
+        found = jax.tree.structure(value)
+        given = f"a {type_name(type(value))}" if found.node_data() is None else found
+        raise BridgeTypeError(f"{label} should have {tree}, and the function gave {given}. Correct one of them.")
+    return [leaf for branch, part in zip(branches, parts, strict=True) for leaf in leaves_like(branch, part, label)]
+
+
+def flat_function(call: Callable[..., Any], out_tree: Any, inplace: bool) -> FlatFunction:
+    is_single = out_tree.node_data() is None
+
+    def returning(arguments: list[Any], outs: object) -> Sequence[Any]:
+        results = call(*arguments)
+        return [results] if is_single else leaves_like(out_tree, results, "its results")
+
+    def filling(arguments: list[Any], outs: Any) -> Sequence[Any]:
+        out = outs[0] if is_single else out_tree.unflatten(outs)
+        returned = call(*arguments, out=out)
+        if (
+            returned is not None
+            and returned is not out
+            and set(map(id, jax.tree.leaves(returned))) - set(map(id, outs))
+        ):
+            raise BridgeValueError("it returned something other than out, but inplace=True. Fill out, and return None.")
+        if not is_single and not all(map(operator.is_, leaves_like(out_tree, out, "out"), outs)):
+            raise BridgeValueError("it replaced an array of out, which changes no result. Write into it, with [...] =.")
+        results: list[Any] = outs
+        return results
+
+    return filling if inplace else returning

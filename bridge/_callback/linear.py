@@ -1,0 +1,98 @@
+"""Differentiating a routine. Its tangent is a second primitive, which JAX can run forwards or transpose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxbridge._callback.autodiff import LibraryRules, inexact
+from jaxbridge._callback.primitive import Routine, aligned, call_p, leading, mapped_size, result_types
+from jaxbridge._callback.site import Spec
+
+Map = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear:
+    """A linear map and its transpose. Both take `count` other arrays first. A cotangent of None is zero."""
+
+    name: str
+    count: int
+    forward: Map
+    backward: Map
+    outputs: Sequence[Spec]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        return list(linear_p.bind(*aligned(arguments), linear=self))
+
+
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def _differentiate_call(primals: Sequence[Any], tangents: Sequence[Any], *, routine: Routine) -> tuple[Any, Any]:
+    site, rules = routine.site, routine.rules or LibraryRules(routine)
+    inputs, outputs = tuple(at for at in inexact(site.inputs) if not _is_zero(tangents[at])), inexact(site.outputs)
+
+    def forward(primals: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Any]:
+        return rules.push(primals, inputs, tangents)
+
+    def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+        return rules.pull(primals, inputs, {at: y for at, y in zip(outputs, cotangents, strict=True) if y is not None})
+
+    results = routine(primals)
+    pushed = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    if inputs and outputs:
+        linear = Linear(site.manner.name, len(primals), forward, backward, [site.outputs[at] for at in outputs])
+        for at, tangent in zip(outputs, linear([*primals, *(tangents[at] for at in inputs)]), strict=True):
+            pushed[at] = tangent
+    return results, pushed
+
+
+def _run(*arguments: Any, linear: Linear) -> list[Any]:
+    arrays = list(map(jnp.asarray, arguments))
+    return list(linear.forward(arrays[: linear.count], arrays[linear.count :]))
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, linear: Linear) -> list[Any]:
+    if all(map(_is_zero, cotangents)):
+        return [None] * len(arguments)
+    given = [None if _is_zero(y) else jnp.asarray(y) for y in cotangents]
+    pulled = linear.backward(list(map(jnp.asarray, arguments[: linear.count])), given)
+    pairs = zip(arguments[linear.count :], pulled, strict=True)
+    return [None] * linear.count + [cotangent if ad.is_undefined_primal(x) else None for x, cotangent in pairs]
+
+
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, linear: Linear) -> Any:
+    varied = {at: tangent for at, tangent in enumerate(tangents) if not _is_zero(tangent)}
+
+    def restricted(values: dict[int, Any]) -> list[Any]:
+        return _run(*(values.get(at, x) for at, x in enumerate(primals)), linear=linear)
+
+    return jax.jvp(restricted, ({at: primals[at] for at in varied},), (varied,))
+
+
+def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, linear: Linear) -> tuple[list[Any], list[int]]:
+    size, count = mapped_size(arguments, axes), linear.count
+    forward, backward = (jax.vmap(each, (list(axes[:count]), 0)) for each in (linear.forward, linear.backward))
+    outputs = [spec._replace(shape=(size, *spec.shape)) for spec in linear.outputs]
+    tangents = [leading(x, axis, size) for x, axis in zip(arguments[count:], axes[count:], strict=True)]
+    return Linear(linear.name, count, forward, backward, outputs)([*arguments[:count], *tangents]), [0] * len(outputs)
+
+
+linear_p = Primitive("jaxbridge_tangent")
+linear_p.multiple_results = True
+linear_p.def_impl(_run)
+linear_p.def_abstract_eval(lambda *arguments, linear: result_types(arguments, linear.outputs))
+mlir.register_lowering(linear_p, mlir.lower_fun(_run, multiple_results=True))
+batching.primitive_batchers[linear_p] = _batch
+ad.primitive_transposes[linear_p] = _transpose
+ad.primitive_jvps[linear_p] = _differentiate
+ad.primitive_jvps[call_p] = _differentiate_call

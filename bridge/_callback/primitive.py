@@ -1,0 +1,143 @@
+"""The JAX primitive that runs a site: its type, its lowering, and its rule for vmap."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxbridge import _compat, _core, _runtime
+from jaxbridge._callback.site import Manner, Site
+from jaxbridge._errors import BridgeValueError
+from jaxbridge._replay.hlo import CALLBACK, PURE_CALLBACK
+
+Positions = tuple[int, ...]
+
+
+class Rules(Protocol):
+    """A routine's derivatives as JAX functions. Both take its arguments and the positions of those that vary."""
+
+    def push(self, primals: Sequence[Any], inputs: Positions, tangents: Sequence[Any]) -> Sequence[Any]:
+        """The tangent of each result that is not an integer or a boolean."""
+
+    def pull(self, primals: Sequence[Any], inputs: Positions, cotangents: dict[int, Any]) -> Sequence[Any]:
+        """The cotangent of each of `inputs`, from those of some results."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routine:
+    """A site, and what JAX's transformations need. Without `rules`, derivatives are up to its library."""
+
+    site: Site
+    rules: Rules | None
+    for_batch: "Callable[[int], Routine] | None"
+    """The routine whose arrays all have one leading axis of this size. None maps by a loop."""
+    batch_size: int | None = None
+    """Set if this is such a routine itself."""
+
+    def __repr__(self) -> str:
+        return self.site.manner.name
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        return list(call_p.bind(*aligned(arguments), routine=self))
+
+
+def aligned(arguments: Sequence[Any]) -> list[Any]:
+    """Whole on each device, or under shard_map, all varying along the same axes: as the results are."""
+    arguments = list(map(_whole, arguments))
+    own = [jax.typeof(x).manual_axis_type.varying for x in arguments]
+    every = frozenset().union(*own)
+    pairs = zip(arguments, own, strict=True)
+    return [x if axes == every else jax.lax.pcast(x, tuple(sorted(every - axes)), to="varying") for x, axes in pairs]
+
+
+def _whole(x: Any) -> Any:
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
+def result_types(arguments: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+    if not arguments:
+        return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in specs]
+    like = next((each for each in arguments if not each.sharding.mesh.empty), arguments[0])
+    whole = like.sharding.update(spec=jax.P())
+    return [
+        jax.core.ShapedArray(spec.shape, spec.dtype, sharding=whole, manual_axis_type=like.manual_axis_type)
+        for spec in specs
+    ]
+
+
+def leading(x: Any, axis: int | None, size: int) -> Any:
+    """With its mapped axis first, which is made by repetition if it has none."""
+    return jax.lax.broadcast(x, (size,)) if axis is None else _whole(jnp.moveaxis(x, axis, 0))
+
+
+def mapped_size(arguments: Sequence[Any], axes: Sequence[int | None]) -> int:
+    return next(int(x.shape[axis]) for x, axis in zip(arguments, axes, strict=True) if axis is not None)
+
+
+def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, routine: Routine) -> tuple[list[Any], list[int]]:
+    size, inner = mapped_size(arguments, axes), routine.batch_size
+    if routine.for_batch is None:
+        mapped = {at: leading(x, axes[at], size) for at, x in enumerate(arguments) if axes[at] is not None}
+        results = jax.lax.map(lambda row: routine([row.get(at, x) for at, x in enumerate(arguments)]), mapped)
+    else:
+        arguments = [leading(x, axis, size) for x, axis in zip(arguments, axes, strict=True)]
+        if inner is None:
+            results = routine.for_batch(size)(arguments)
+        else:
+            merged = routine.for_batch(size * inner)([x.reshape(size * inner, *x.shape[2:]) for x in arguments])
+            results = [y.reshape(size, inner, *y.shape[1:]) for y in merged]
+    return results, [0] * len(results)
+
+
+def _run_now(*arguments: Any, routine: Routine) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(call_p.bind, routine=routine))(*arguments)
+
+
+_registering = threading.Lock()
+
+
+@functools.cache
+def _register(on_gpu: bool) -> None:
+    platform, (state, handlers) = "CUDA" if on_gpu else "cpu", _core.callback_registration(on_gpu)
+    jax.ffi.register_ffi_type("jaxbridge.site", state, platform=platform)
+    for target in (CALLBACK, PURE_CALLBACK):
+        jax.ffi.register_ffi_target(target, handlers, platform=platform)
+
+
+def _check_platform(manner: Manner, on_gpu: bool) -> None:
+    if not on_gpu and "cpu" not in manner.backend.platforms:
+        raise BridgeValueError(
+            f"{manner.subject}: the program runs on the CPU, where {manner.backend.name} arrays cannot live. "
+            "Put its arguments on a GPU."
+        )
+
+
+def _lower(on_gpu: bool, context: Any, *operands: Any, routine: Routine) -> Any:
+    site, manner = routine.site, routine.site.manner
+    _check_platform(manner, on_gpu)
+    _runtime.start()
+    with _registering:
+        _register(on_gpu)
+    _compat.keep_with_program(context, site)
+    # A side effect keeps XLA from merging two calls, or from taking one out of a loop. It cannot partition one.
+    has_effect = not (manner.pure or _compat.is_partitioned_by_xla(context))
+    lower = jax.ffi.ffi_lowering(PURE_CALLBACK if manner.pure else CALLBACK, has_side_effect=has_effect)
+    return lower(context, *operands, site=np.int64(site.number))
+
+
+call_p = Primitive("jaxbridge_callback")
+call_p.multiple_results = True
+call_p.def_impl(_run_now)
+call_p.def_abstract_eval(lambda *arguments, routine: result_types(arguments, routine.site.outputs))
+batching.primitive_batchers[call_p] = _batch
+mlir.register_lowering(call_p, functools.partial(_lower, False), platform="cpu")
+mlir.register_lowering(call_p, functools.partial(_lower, True), platform="cuda")

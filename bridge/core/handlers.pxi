@@ -1,0 +1,151 @@
+# The XLA handlers of callbacks. Their one attribute is the number of a site: a function with one signature.
+
+cdef extern from *:
+    """
+    static _Thread_local int callback_depth;
+    static int handlers_running;
+    #define count_handler(change) __atomic_add_fetch(&handlers_running, change, __ATOMIC_SEQ_CST)
+    """
+    int callback_depth
+    int count_handler(int change) nogil
+
+cdef extern from "fenv.h" nogil:
+    ctypedef struct fenv_t:
+        pass
+    const fenv_t* FE_DFL_ENV
+    int fegetenv(fenv_t*)
+    int fesetenv(const fenv_t*)
+
+# Weak references by number. No number is used twice.
+cdef dict sites = {}
+callback_sites = sites
+
+# The CPU's runtime and the GPU's each number the type of a handler's state.
+cdef int64_t state_types[2]
+cdef FfiTypeInfo state_info = FfiTypeInfo(sizeof(FfiTypeInfo), NULL, release_site)
+
+
+def in_callback():
+    """How many callbacks this thread is inside."""
+    return callback_depth
+
+
+def running_callbacks():
+    return count_handler(0)
+
+
+cdef void release_site(void* export) noexcept nogil:
+    retire(<Export*>export)
+
+
+cdef Site site_of(FfiFrame* frame):
+    reference = sites.get(frame.attributes.items[0].value[0])
+    site = None if reference is None else reference()
+    if site is None:
+        raise LookupError("this program's callback belongs to another process. Trace and compile it in this one.")
+    return <Site>site
+
+
+cdef void* hold_site(FfiFrame* frame, bint on_gpu) noexcept:
+    """The executable owns its site, so that work which is still queued outlives the function that queued it."""
+    cdef FfiState state = FfiState(sizeof(FfiState), NULL, frame.context, FFI_INSTANTIATE, &state_types[on_gpu], NULL)
+    try:
+        state.state = <void*><uintptr_t>hold_for_driver(site_of(frame))[0]
+    except Exception as error:
+        return text_error(frame, f"jaxbridge: {error}")
+    return frame.api.set_state(&state)
+
+
+cdef void* run_site(FfiFrame* frame, int device, uintptr_t stream) noexcept:
+    global callback_depth
+    cdef Site site = None
+    cdef Station station
+    cdef fenv_t of_xla
+    # XLA's CPU runtime flushes subnormal numbers to zero, which would change what the function computes.
+    if device == HOST:
+        fegetenv(&of_xla)
+        fesetenv(FE_DFL_ENV)
+    callback_depth += 1
+    try:
+        site = site_of(frame)
+        station = site.station(device, stream)
+        inputs, outputs = placed(station.inputs, &frame.arguments), placed(station.outputs, &frame.results)
+        if site.pool is not None and stream and armed != NULL and armed.stream == stream:
+            with site.pool.use():
+                station.run_in_scope(inputs, outputs)
+        else:
+            station.visit(inputs, outputs)
+        return NULL
+    except BaseException as error:
+        return text_error(frame, error_text(site, error))
+    finally:
+        callback_depth -= 1
+        if device == HOST:
+            fesetenv(&of_xla)
+
+
+cdef str error_text(Site site, error):
+    try:
+        return site.describe_failure(error)
+    except BaseException:
+        # Returning nothing would tell XLA that the results have been written.
+        return f"jaxbridge: a callback failed with {type(error).__name__}."
+
+
+cdef void* text_error(FfiFrame* frame, str text) noexcept:
+    message = text.replace("\0", " ").encode(errors="replace")
+    return ffi_error(frame, message)
+
+
+cdef list placed(list models, FfiBuffers* given):
+    cdef Py_ssize_t index
+    cdef Buffer model
+    cdef list buffers = []
+    if given.count != len(models):
+        raise BridgeBufferError(f"XLA passed {given.count} buffers for {len(models)}.")
+    for index in range(given.count):
+        model = <Buffer>models[index]
+        buffers.append(model.at(given.items[index].data, model.device, None))
+    return buffers
+
+
+cdef void* handle(FfiFrame* frame, bint on_gpu) noexcept nogil:
+    cdef FfiQuery stream = FfiQuery(sizeof(FfiQuery), NULL, frame.context, 0)
+    cdef FfiQuery ordinal = stream
+    cdef void* error = NULL
+    if answers_query(frame, state_types[on_gpu]):
+        return NULL
+    if on_gpu and frame.stage != FFI_INSTANTIATE:
+        error = frame.api.get_stream(&stream)
+        if error == NULL:
+            error = frame.api.get_ordinal(&ordinal)
+        if error != NULL:
+            return error
+        end_pause(stream.answer)
+    # Taking the GIL while Python exits would abort the process, so exit waits for those that are counted.
+    count_handler(1)
+    if stopped:
+        error = ffi_error(frame, b"jaxbridge: a callback cannot run as Python exits, or in a forked child.")
+    else:
+        with gil:
+            if frame.stage == FFI_INSTANTIATE:
+                error = hold_site(frame, on_gpu)
+            else:
+                error = run_site(frame, <int>ordinal.answer if on_gpu else HOST, stream.answer)
+    count_handler(-1)
+    return error
+
+
+cdef void* handle_on_cpu(FfiFrame* frame) noexcept nogil:
+    return handle(frame, False)
+
+
+cdef void* handle_on_gpu(FfiFrame* frame) noexcept nogil:
+    return handle(frame, True)
+
+
+def callback_registration(bint on_gpu):
+    """What `register_ffi_type` and `register_ffi_target` take."""
+    handler = new_capsule(<void*>handle_on_gpu if on_gpu else <void*>handle_on_cpu, NULL, NULL)
+    state = {"type_id": new_capsule(&state_types[on_gpu], NULL, NULL), "type_info": new_capsule(&state_info, NULL, NULL)}
+    return state, {"instantiate": handler, "execute": handler}

@@ -1,0 +1,165 @@
+# One run of a callback: show XLA's buffers to the function as its library's arrays, and see its results home.
+
+cdef extern from "Python.h":
+    Py_ssize_t references_to "Py_REFCNT"(PyObject* instance)
+
+# A Buffer without an owner is not held by its DLPack exports, which could then be kept unnoticed.
+cdef object XLA_OWNS_IT = object()
+
+
+cdef class Site:
+    """A Python subclass supplies `open(device, stream)` and `describe_failure(error)`."""
+    cdef readonly dict stations
+    # While a recording is made, the pool that the function allocates from.
+    cdef public object pool
+
+    def __cinit__(self):
+        self.stations = {}
+
+    cpdef Station station(self, int device, uintptr_t stream):
+        station = self.stations.get(stream)
+        if station is None:
+            station = self.stations.setdefault(stream, self.open(device, stream))
+        return <Station>station
+
+
+cdef class Station:
+    """A site on the host or on one stream. Its Python subclass supplies the policy methods.
+
+    `function(arguments, outs)` takes and returns flat lists. `outs` is None unless it works in place.
+    """
+    cdef readonly list inputs, outputs
+    cdef readonly Gpu gpu
+    cdef readonly Stream stream
+    cdef object function, backend, scope, was_written
+    cdef int location
+    cdef bint inplace, is_settled
+    # Whether the arguments are XLA's own memory, whether `outs` are, and whether results are copied here.
+    cdef public bint lends_inputs, lends_outputs, is_direct
+    cdef public int64_t runs, next_audit
+    # The address of a word that an audit sets, perhaps much later.
+    cdef public uintptr_t alarm
+
+    def __init__(self, *, function, backend, list inputs, list outputs, bint inplace, Gpu gpu, Stream stream, int location):
+        """`location` is where the function's arrays are: the host, even under a GPU program, for a host library."""
+        self.function, self.backend, self.inputs, self.outputs = function, backend, inputs, outputs
+        self.inplace, self.gpu, self.stream, self.location = inplace, gpu, stream, location
+        self.scope, self.was_written = backend.callback_scope, backend.was_written
+
+    cpdef int visit(self, list inputs, list outputs) except -1:
+        cdef uintptr_t previous = 0 if self.gpu is None else self.gpu.enter()
+        try:
+            if not self.is_settled:
+                self.settle(outputs[0])
+                self.is_settled = True
+            self.runs += 1
+            if self.runs >= self.next_audit or (self.alarm and (<uint32_t*>self.alarm)[0]):
+                self.run_watched(inputs, outputs)
+            else:
+                self.run(inputs, outputs)
+        finally:
+            if self.gpu is not None:
+                self.gpu.leave(previous)
+        return 0
+
+    cpdef int run(self, list inputs, list outputs) except -1:
+        """Like a kernel on both streams: the function may use arrays that the caller's stream writes or frees."""
+        if self.location == HOST:
+            return self.run_in_scope(inputs, outputs)
+        cdef Stream own = self.gpu.stream_of(self.backend) if self.scope is not None else None
+        cdef uintptr_t first, second
+        if own is None:
+            first, second = self.stream.handle(), self.gpu.current_stream(self.backend).handle()
+        elif self.gpu.is_capturing(own):
+            return self.run_in_scope(inputs, outputs)
+        else:
+            first, second = own.handle(), self.stream.handle()
+        self.gpu.order(first, second)
+        try:
+            return self.run_in_scope(inputs, outputs)
+        finally:
+            self.gpu.order(second, first)
+
+    cpdef int run_in_scope(self, list inputs, list outputs) except -1:
+        cdef list lent = []
+        if self.scope is None:
+            self.call(inputs, outputs, lent)
+        else:
+            with self.scope(self.location, None if self.location == HOST else self.stream.source):
+                self.call(inputs, outputs, lent)
+        if first_kept(lent) >= 0:
+            self.report_kept(lent)
+        return 0
+
+    cdef int call(self, list inputs, list outputs, list lent) except -1:
+        cdef Py_ssize_t index
+        cdef list arguments, outs = None
+        if self.lends_inputs:
+            arguments = self.lend(inputs, self.inputs, True, lent)
+        elif self.is_direct and self.location != HOST:
+            arguments = [self.copy_in(inputs[index], self.inputs[index]) for index in range(len(inputs))]
+        else:
+            arguments = self.bring(inputs)
+        if self.inplace:
+            outs = self.lend(outputs, self.outputs, False, lent) if self.lends_outputs else self.make_outs()
+        results = self.function(arguments, outs)
+        if self.was_written is not None and self.lends_inputs:
+            for index in range(len(arguments)):
+                if self.was_written(arguments[index]):
+                    self.report_written(index)
+        if not (self.inplace and self.lends_outputs):
+            for index in range(len(outputs)):
+                self.copy_out(index, (outs if self.inplace else results)[index], <Buffer>outputs[index])
+        return 0
+
+    cdef list lend(self, list buffers, list models, bint readonly, list lent):
+        cdef Py_ssize_t index
+        cdef Buffer buffer
+        cdef list arrays = []
+        for index in range(len(buffers)):
+            buffer = (<Buffer>buffers[index]).with_owner(XLA_OWNS_IT)
+            buffer.readonly = readonly
+            lent.append(buffer)
+            array = make_array(buffer, self.backend, <Buffer>models[index])
+            if array is NotImplemented:
+                raise BridgeBufferError(f"the {self.backend.name} backend declines {buffer.dtype} memory. Cast it.")
+            arrays.append(array)
+        return arrays
+
+    cdef object copy_in(self, Buffer source, Buffer model):
+        cdef Buffer own = allocate_on_current_gpu(model, self.backend)
+        self.copy(own, source)
+        return own.owner
+
+    cdef int copy_out(self, Py_ssize_t index, result, Buffer destination) except -1:
+        cdef Buffer source
+        kind = kinds.get(type(result))
+        if self.is_direct and kind is not None and (<tuple>kind)[2] is self.backend:
+            source = describe(result, self.backend)
+            if source.dense and source.device == destination.device and not source.is_staged:
+                if source.is_like(destination):
+                    return self.copy(destination, source)
+        self.store(index, result, destination)
+        return 0
+
+    cdef int copy(self, Buffer destination, Buffer source) except -1:
+        tally.copied_bytes += source.nbytes
+        if source.nbytes and self.gpu is not None:
+            self.gpu.copy(destination.pointer, source.pointer, source.nbytes, self.stream.handle())
+        elif source.nbytes > SMALL_COPY_BYTES:
+            with nogil:
+                memcpy(<void*>destination.pointer, <void*>source.pointer, source.nbytes)
+        elif source.nbytes:
+            memcpy(<void*>destination.pointer, <void*>source.pointer, source.nbytes)
+        return 0
+
+
+cpdef Py_ssize_t first_kept(list lent) noexcept:
+    """The index of the first Buffer that anything holds besides this list, or -1."""
+    cdef Py_ssize_t index
+    if retired != NULL:
+        drop_retired(NULL)
+    for index in range(len(lent)):
+        if references_to(PySequence_Fast_ITEMS(lent)[index]) > 1:
+            return index
+    return -1

@@ -1,0 +1,289 @@
+"""What goes wrong when foreign code is lent XLA's buffers, and nesting in both directions."""
+
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from callbacks import FAILURE, failure, ramp, same, spec
+from jax import lax
+from libraries import run_python
+from tensors import needs_torch, torch
+
+import jaxbridge as jb
+from jaxbridge._callback.watch import FIRST_RUNS
+
+pytestmark = pytest.mark.route("default")
+
+
+def with_out(fn, inplace):
+    def filling(*args, out):
+        out[...] = fn(*args)
+
+    return filling if inplace else fn
+
+
+def doubled_in_place(x):
+    x *= 2
+    return x
+
+
+@pytest.mark.parametrize("options", [{}, {"inplace": True}, {"copy": False}], ids=str)
+def test_a_write_to_an_argument_never_reaches_the_caller(guest, options):
+    if guest.is_staged and "copy" in options:
+        options = {}
+    cb, x = guest.callback(with_out(doubled_in_place, "inplace" in options), **options), ramp(5)
+    for _ in range(3):
+        if guest.name == "cupy" or guest.is_staged:
+            same(cb(x), 2 * ramp(5))
+        else:
+            assert {"numpy": "read-only", "torch": "it wrote to argument"}[guest.name] in failure(cb, x)
+        same(x, ramp(5))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_copies_may_be_written_and_kept(guest, inplace):
+    kept = []
+    cb = guest.callback(with_out(lambda x: kept.append(x) or doubled_in_place(x), inplace), copy=True, inplace=inplace)
+    x = ramp(1)
+    same(lax.scan(lambda c, _: (cb(c), None), x, length=3)[0], 8 * ramp(1))
+    assert ([float(each[0]) for each in kept], x.tolist()) == ([2, 4, 8], [1])
+
+
+def unseen_write(guest, x):
+    """Round the library's own bookkeeping, as a custom kernel's write is."""
+    doubled_in_place(x.data if guest.name == "torch" else x)
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=needs_torch), pytest.param("cuda", marks=pytest.mark.gpu)])
+def unguarded(request, default_device):
+    import callbacks
+
+    return callbacks.GUESTS["torch" if request.param == "cpu" else "cupy"][0]()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_write_that_its_library_cannot_see_is_undone_on_every_call(unguarded, caplog, dtype):
+    cb = unguarded.callback(with_out(lambda x: unseen_write(unguarded, x) or x, True), inplace=True)
+    # A warm-up on zeros shows nothing.
+    cb(jnp.zeros(5, dtype))
+    x = ramp(5, dtype=dtype)
+    for _ in range(3 * FIRST_RUNS):
+        same(cb(x), 2 * ramp(5, dtype=dtype))
+    same(x, ramp(5, dtype=dtype))
+    assert caplog.text.count("writes to an argument") == 1
+
+
+def test_a_write_that_begins_late_is_reported(unguarded):
+    calls = []
+
+    def fn(x, out):
+        calls.append(None)
+        if len(calls) > 2 * FIRST_RUNS + 8:
+            unseen_write(unguarded, x)
+        out[...] = 0
+
+    cb = unguarded.callback(fn, inplace=True)
+    with pytest.raises(FAILURE, match="earlier calls may have changed JAX arrays"):
+        for _ in range(6 * FIRST_RUNS):
+            cb(ramp(3)).block_until_ready()
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:]], ids=["itself", "view"])
+def test_a_kept_argument_holds_its_values_or_raises(guest, keep):
+    kept = []
+    cb = guest.callback(lambda x: kept.append(keep(x)) or x + 1)
+    run = lambda: lax.scan(lambda c, _: (cb(c), None), jnp.zeros(2), length=3)  # noqa: E731
+    if guest.name == "cupy" or guest.is_staged:
+        jax.block_until_ready(run())
+        assert [float(each[-1]) for each in kept] == [0, 1, 2]
+    else:
+        assert "it kept argument x or a view of it" in failure(run)
+
+
+def test_a_kept_out_raises(guest):
+    kept = []
+    cb = guest.callback(lambda x, out: kept.append(out) or guest.xp.sin(x, out=out), inplace=True)
+    if guest.is_staged:
+        same([cb(ramp(2)), cb(-ramp(2)), kept[0]], [jnp.sin(ramp(2) * sign) for sign in (1, -1, 1)])
+    else:
+        assert "it kept result or a view of it" in failure(cb, ramp(2))
+
+
+def test_garbage_that_holds_an_argument_is_no_error(guest):
+    def fn(x):
+        cycle = [x]
+        cycle.append(cycle)
+        return x + 1
+
+    same(guest.callback(fn, copy=None if guest.is_staged else False)(ramp(2)), ramp(2) + 1)
+
+
+def test_a_matrix_product_is_the_librarys_own(guest):
+    cb, x = guest.callback(lambda v: v @ v), jnp.eye(300) * 2
+    same(jax.jit(lambda x: cb(x @ x))(x), np.eye(300, dtype=np.float32) * 16)
+
+
+@pytest.mark.parametrize(
+    ("fn", "specs", "message"),
+    [
+        (lambda g, x: g.cast(x, "int64"), spec(3, dtype="int32"), "should be int32[3], and the function gave int64[3]"),
+        (lambda g, x: g.cast(x, "int32"), spec(3), "should be float32[3], and the function gave int32[3]"),
+        (lambda g, x: x[:2], spec(3), "should be float32[3], and the function gave float32[2]"),
+        (lambda g, x: {"a": x[None]}, {"a": spec(3)}, "result['a']: it should be float32[3], and the function gave"),
+        (lambda g, x: 0.5, spec(dtype="int32"), "a float is not a concrete array"),
+        (lambda g, x: 2**40, spec(dtype="int32"), "OverflowError"),
+        (lambda g, x: 1.0, spec(3), "should be float32[3], and the function gave float32[]"),
+        (lambda g, x: None, spec(3), "a NoneType is not a concrete array"),
+        (lambda g, x: (x, x), spec(3), "a tuple is not a concrete array"),
+        (lambda g, x: (x,), (spec(3), spec(3)), "should have PyTreeDef((*, *)), and the function gave PyTreeDef((*,))"),
+        (lambda g, x: x[:2], (spec(), spec()), "should have PyTreeDef((*, *)), and the function gave a "),
+        (lambda g, x: {"b": x}, {"a": spec(3)}, "should have PyTreeDef({'a': *})"),
+        (lambda g, x: np.ma.zeros(3, "f4"), spec(3), "mask"),
+    ],
+)
+def test_a_result_unlike_its_spec_raises(guest, fn, specs, message):
+    assert message in failure(guest.callback(lambda x: fn(guest, x), specs), ramp(3))
+
+
+def test_out_begins_as_nan_so_that_adding_to_it_shows(guest):
+    def accumulate(x, out):
+        out += x
+
+    if not guest.is_staged:
+        assert np.isnan(guest.callback(accumulate, inplace=True)(ramp(4))).all()
+
+    def from_zero(x, out):
+        out[...] = 0
+        out += x
+
+    same(guest.callback(from_zero, inplace=True)(ramp(4)), ramp(4))
+
+
+def test_forgetting_to_fill_out_raises(guest):
+    assert "Fill out" in failure(guest.callback(lambda x, out: x + 1, inplace=True), ramp(2))
+    rebinding = guest.callback(lambda x, out: out.update(y=x + 1), {"y": spec(2)}, inplace=True)
+    assert "it replaced an array of out" in failure(rebinding, ramp(2))
+
+
+def test_an_error_keeps_its_message_and_line_and_the_callback_stays_usable(guest):
+    calls = []
+
+    def picky(x):
+        calls.append(None)
+        if len(calls) % 2:
+            raise KeyError("no such thing")
+        return x + 1
+
+    cb, x = guest.callback(picky), ramp(3)
+    for call in (cb, jb.wrap(lambda x: cb(x), to="numpy")) * 2:
+        message = failure(call, x)
+        assert "callback picky failed" in message and message.count("KeyError: 'no such thing'") == 1
+        assert f'{__file__}", line {picky.__code__.co_firstlineno + 3}, in picky' in message
+        assert "site.py" not in message
+        same(call(x), ramp(3) + 1)
+    assert len(calls) == 8
+    jb.synchronize()
+
+
+def script(code, library, gpu=False):
+    return "\n".join(
+        [
+            "" if gpu else "import os; os.environ['JAX_PLATFORMS'] = 'cpu'",
+            "import faulthandler; faulthandler.dump_traceback_later(70, exit=True)",
+            f"import jax, jax.numpy as jnp, numpy as np, jaxbridge as jb, {library} as xp",
+            textwrap.dedent(code).replace("LIBRARY", repr(library)),
+        ]
+    )
+
+
+PLACES = [("numpy", False), *(pytest.param(name, True, marks=pytest.mark.gpu) for name in ("cupy", "numpy"))]
+
+
+@pytest.mark.parametrize(("library", "gpu"), PLACES[:2])
+def test_an_error_is_reported_once(library, gpu):
+    code = """
+        def fail(x):
+            raise RuntimeError("my " + "own words")
+        try:
+            jax.jit(lambda x: jb.callback(fail, x, library=LIBRARY)(x @ x))(jnp.ones((300, 300))).block_until_ready()
+        except Exception as error:
+            print(str(error).count("my own words"))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script(code, library, gpu)], capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
+    assert "my own words" not in done.stderr
+
+
+def test_a_script_may_end_while_callbacks_are_queued():
+    code = """
+        import time
+        slow = jb.callback(lambda x: time.sleep(0.02) or x, lambda x: x, library=LIBRARY)
+        x = jnp.ones((300, 300))
+        for _ in range(20):
+            x = jax.jit(lambda x: slow(x @ x))(x) if _ == 0 else slow(x)
+        print("queued")
+    """
+    assert [run_python(script(code, "numpy")) for _ in range(3)] == ["queued"] * 3
+
+
+def test_queued_work_outlives_its_dropped_function():
+    x = jnp.eye(700)
+    results = [jax.jit(lambda x, k=k: jb.callback(lambda v: v + k, x, library="numpy")(x @ x))(x) for k in range(3)]
+    jax.clear_caches()
+    assert [float(y[0, 1]) for y in results] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("library", "gpu"), PLACES)
+def test_nesting_both_ways(library, gpu):
+    """More calls are queued than XLA allows in flight, and the inner programs are compiled inside the callback."""
+    code = """
+        like, n = (lambda x: x), 128
+        eye = jax.device_put(np.eye(n, dtype="f4"), jax.devices()[0])
+        innermost = jb.wrap(lambda v, w: v @ w + 1)
+        plan = jb.wrap(lambda v: (v @ eye) * 1).plan(xp.ones((n, n), "f4"))
+        inner = jb.callback(lambda v: innermost(plan.compute(v), eye), like, library=LIBRARY)
+        middle = jb.wrap(lambda v: (inner(v @ eye) + inner(v)) / 2)
+        outer = jb.callback(lambda v: middle(v), like, library=LIBRARY)
+        step = lambda x: (outer(x @ eye) + outer(x)) / 2
+        for f, x in [(jax.jit(step), jnp.zeros((n, n))), (jb.wrap(step), xp.zeros((n, n), "f4"))]:
+            for _ in range(70):
+                x = f(x)
+            print(float(x.min()), float(x.max()))
+    """
+    assert run_python(script(code, library, gpu), gpu=gpu) == "70.0 70.0\n70.0 70.0"
+
+
+def test_jax_itself_inside_a_callback_on_the_cpu():
+    code = """
+        eye = jnp.eye(256)
+        cb = jb.callback(lambda v: jnp.matmul(v, eye) + 1, lambda x: x, library=LIBRARY)
+        step, x = jax.jit(lambda x: cb(x @ eye)), jnp.zeros((256, 256))
+        for _ in range(100):
+            x = step(x)
+        print(x.max())
+    """
+    assert run_python(script(code, "numpy")) == "100.0"
+
+
+def test_wide_values_pass_through_a_wrapped_function(guest):
+    f = jb.wrap(lambda x: guest.callback(lambda v: v + 1)(x))
+    for x in (np.array([1e300, 2**-40]), np.array([2**40 + 7])):
+        assert f(x).tolist() == (x + 1).tolist()
+
+
+@needs_torch
+def test_torch_through_jax_through_torch(device):
+    f = jb.wrap(lambda x: jb.callback(torch.sin, library="torch")(x * 2) ** 2)
+    x = torch.tensor([0.3, 0.7], device=device, requires_grad=True)
+
+    def derivatives(fn):
+        (first,) = torch.autograd.grad(fn(x).sum(), x, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), x)[0], torch.func.vmap(torch.func.grad(fn))(x.detach())
+
+    torch.testing.assert_close(derivatives(f), derivatives(lambda x: torch.sin(x * 2) ** 2))

@@ -1,0 +1,165 @@
+"""Which callbacks a wrapped function may record, and that it then gives the same values."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from callbacks import same
+from jax import lax
+from libraries import FAST_PATHS, CuPy, floats
+from tensors import torch
+
+import jaxbridge as jb
+
+pytestmark = [pytest.mark.gpu, pytest.mark.route("replay"), pytest.mark.skipif(not FAST_PATHS, reason="needs replay")]
+
+
+def array(guest, values):
+    return torch.tensor(values, device="cuda") if guest.name == "torch" else guest.xp.asarray(values)
+
+
+def host(x):
+    return jb.asarray(x, to="numpy")
+
+
+def test_without_pure_it_runs_on_every_call(gpu_guest, counted):
+    calls = []
+    cb = gpu_guest.callback(lambda x: calls.append(None) or x * len(calls))
+    f, x = jb.wrap(lambda x: cb(x) + 1), array(gpu_guest, floats(1))
+    assert [float(f(x)[0]) for _ in range(40)] == list(range(2, 42))
+    assert (counted("replays"), "without pure=True" in f.explain(x).reason) == (0, True)
+    with pytest.raises(ValueError, match="replay=True cannot be met, because it holds a callback without pure=True"):
+        jb.wrap(lambda x: cb(x), replay=True)(x)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("size", [12, 3 << 18])
+def test_a_pure_callback_replays_with_temporaries_of_its_own(gpu_guest, cp, counted, size, inplace):
+    calls = []
+
+    def fn(x, w, out=None):
+        calls.append(None)
+        y = ((x * w + 1) - x).reshape(3, -1).T
+        if out is None:
+            return y
+        out[...] = y
+
+    specs = jax.ShapeDtypeStruct((size // 3, 3), "float32")
+    cb = gpu_guest.callback(fn, specs, pure=True, inplace=inplace)
+
+    def looped(call):
+        return lambda x, w: lax.fori_loop(0, 3, lambda i, c: call(c + i, w).reshape(-1), x)
+
+    reference = jax.jit(looped(lambda x, w: ((x * w + 1) - x).reshape(3, -1).T))
+    f, rng = jb.wrap(looped(cb), replay=True), np.random.default_rng(0)
+    cases = [rng.integers(0, 5, (2, size)).astype("f4") for _ in range(12)]
+    f(*map(cp.asarray, cases[0]))
+    calls.clear()
+    streams, results = [cp.cuda.Stream(non_blocking=True) for _ in range(3)], []
+    for case, stream in zip(cases, itertools.cycle(streams)):
+        with stream:
+            results.append(f(*map(cp.asarray, case)))
+            # The memory that the recording's temporaries once had.
+            cp.full(size, np.nan, "f4")
+    cp.cuda.runtime.deviceSynchronize()
+    same([y.get() for y in results], [reference(*case) for case in cases])
+    assert (calls, counted("replays")) == ([], 13)
+
+
+def test_a_raw_kernel_and_its_gradient_replay_inside_a_capture(cp, counted):
+    source = 'extern "C" __global__ void cube(const float* x, float* y) { float v = x[threadIdx.x]; y[threadIdx.x] = v*v*v; }'  # noqa: E501
+    kernel = cp.RawKernel(source, "cube")
+    cube = jb.callback(
+        lambda x, out: kernel((1,), (x.size,), (x, out)),
+        lambda x: x,
+        library="cupy",
+        inplace=True,
+        pure=True,
+        vjp=lambda args, weight: 3 * args[0] ** 2 * weight,
+    )
+    f, lib = jb.wrap(jax.value_and_grad(lambda x: cube(x).sum())), CuPy()
+    with lib.new_stream():
+        x = lib.array(floats(1, 2))
+        with lib.capture() as launchers:
+            value, gradient = f(x)
+        lib.write(x, floats(2, 3))
+        launchers[0]()
+        same([value.get(), gradient.get()], [np.float32(35), floats(12, 27)])
+
+
+def test_torchs_gradient_replays(counted):
+    cb = jb.callback(lambda x: torch.tanh(x) * x, library="torch", pure=True)
+    f = jb.wrap(jax.grad(lambda x: cb(x).sum()), replay=True)
+    for values in (floats(1, 2), floats(-3, 0.5)):
+        same(host(f(torch.tensor(values, device="cuda"))), jax.grad(lambda x: (jnp.tanh(x) * x).sum())(values))
+    assert counted("replays") == 2
+
+
+def test_ndimage_replays(cp):
+    import cupyx.scipy.ndimage
+    import scipy.ndimage
+
+    cb = jb.callback(cupyx.scipy.ndimage.convolve, lambda x, weights: x, library="cupy", pure=True)
+    f, rng = jb.wrap(lambda x, w: cb(x, w) + 1, replay=True), np.random.default_rng(0)
+    for _ in range(3):
+        x, w = rng.random((20, 30), "f4"), rng.random((3, 3), "f4")
+        same(f(cp.asarray(x), cp.asarray(w)).get(), scipy.ndimage.convolve(x, w) + 1)
+
+
+def impure_functions(guest):
+    weights, count = array(guest, floats(2, 2, 2)), itertools.count(1)
+    yield "closes over an array", lambda x: x * weights, "An array that it closes over must be an argument"
+    yield "reads the GPU", lambda x: x * (1 + float(x.max() >= -1)), "cannot be recorded|waits for the GPU"
+    yield "uploads", lambda x: x * array(guest, floats(2, 2, 2)), "cannot be recorded|host|waits for the GPU"
+    yield "counts", lambda x: x * 2 + (x * 0) * next(count), "changes in a way"
+    noise = (
+        (lambda: torch.rand(3, device="cuda")) if guest.name == "torch" else lambda: guest.xp.random.rand(3, dtype="f4")
+    )
+    yield "draws", lambda x: x * 2 + 0 * noise(), "cannot be recorded|besides its arguments|changes in a way"
+
+
+@pytest.mark.parametrize("kind", ["closes over an array", "reads the GPU", "uploads", "counts", "draws"])
+def test_what_is_not_pure_is_not_recorded(gpu_guest, counted, kind):
+    fn, reason = next(rest for name, *rest in impure_functions(gpu_guest) if name == kind)
+    cb, constant = gpu_guest.callback(fn, pure=True), np.random.default_rng(0).random(1 << 20, "f4")
+
+    # The constant is larger than a block of the pool, so that size alone cannot tell the two apart.
+    def program(x):
+        return cb(x) + 0 * jnp.asarray(constant)[x.astype(int)]
+
+    f = jb.wrap(program)
+    for values in (floats(1, 2, 3), floats(4, 5, 6)):
+        same(host(f(array(gpu_guest, values))), 2 * values)
+    assert counted("replays") == 0
+    with pytest.raises(ValueError, match=f"replay=True cannot be met.*({reason})"):
+        jb.wrap(program, replay=True)(array(gpu_guest, floats(1, 2, 3)))
+    # The refusal has left the library usable.
+    same(host(fn(array(gpu_guest, floats(1, 2, 3)))), floats(2, 4, 6))
+
+
+def test_a_pure_callback_that_writes_to_its_argument(cp):
+    def clipping(x, out=None):
+        return cp.add(cp.maximum(x, 0, out=x), 1, out=out)
+
+    for inplace, route in [(False, "replay"), (True, "dispatch")]:
+        cb = jb.callback(clipping, lambda x: x, library="cupy", pure=True, inplace=inplace)
+        f, x = jb.wrap(lambda x, cb=cb: cb(x)), cp.asarray(floats(-1, 2))
+        assert (f(x).tolist(), x.tolist(), f.explain(x).route) == ([1, 3], [-1, 2], route)
+
+
+def test_a_matrix_product_is_right_on_whichever_route(gpu_guest):
+    cb = gpu_guest.callback(lambda x: x @ x, pure=True)
+    f = jb.wrap(lambda x: cb(x + 1))
+    for seed in range(3):
+        x = np.random.default_rng(seed).integers(0, 4, (200, 200)).astype("f4")
+        same(host(f(array(gpu_guest, x))), (x + 1) @ (x + 1))
+    print(f.explain(array(gpu_guest, x)).reason)
+
+
+def test_a_pure_callback_that_calls_a_wrapped_function(cp):
+    inner = jb.wrap(lambda x: x * 2)
+    cb = jb.callback(inner, lambda x: x, library="cupy", pure=True)
+    f = jb.wrap(lambda x: cb(x) + 1)
+    assert [f(cp.asarray(floats(value))).tolist() for value in range(3)] == [[1], [3], [5]]
