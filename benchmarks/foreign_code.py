@@ -55,11 +55,17 @@ def contenders(machine: Machine, library: str, values: np.ndarray, inplace: bool
     def double(v: Any, out: Any = None) -> Any:
         return xp.multiply(v, 2, out=out)
 
+    def through_the_host(v: Any) -> Any:
+        """The same library does the work, on the same device."""
+        if library == "torch":
+            return double(xp.tensor(np.asarray(v), device="cuda" if machine.is_gpu else "cpu")).cpu().numpy()
+        return machine.to_host(double(xp.asarray(np.asarray(v))))
+
     functions = {BRIDGE: jaxbridge.callback(double, x, library=library, inplace=inplace)}
     if library != "numpy" or not machine.is_gpu:
         functions[BY_HAND] = buffer_callback(by_hand(xp, machine.is_gpu, inplace), x)
     if values.size == SMALL:
-        functions[PURE] = lambda v: jax.pure_callback(lambda w: np.multiply(np.asarray(w), 2), v, v)
+        functions[PURE] = lambda v: jax.pure_callback(through_the_host, v, v)
         functions[EMPTY] = lambda v: v
     calls: Calls = {name: lambda f=jax.jit(function): f(x) for name, function in functions.items()}  # noqa: B008
     if values.size == LARGE:
@@ -81,7 +87,7 @@ def replayed(machine: Machine, values: np.ndarray) -> Calls:
 
 def measure(machine: Machine, label: str, calls: Calls, values: np.ndarray, targets: Any, rounds: int) -> Any:
     def check(name: str, result: Any) -> None:
-        # Bringing 256 MiB to the host between turns would let the GPU fall idle.
+        # Compared on the device, since a download of 256 MiB would take most of the run.
         got = machine.xp.from_dlpack(result) if isinstance(result, jax.Array) else result
         if not (got == expected[name == EMPTY]).all():
             raise AssertionError(f"{name} is wrong on {label}")

@@ -84,8 +84,27 @@ class Callers(NamedTuple):
 
 
 @contextmanager
+def top_level() -> Iterator[None]:
+    """Outside every transformation, named axis and mesh. JAX has no public way out of an axis."""
+    with ExitStack() as stack:
+        with suppress(ImportError, AttributeError):
+            core = import_module("jax._src.core")
+            axes = core.trace_ctx.axis_env
+            core.trace_ctx.set_axis_env(core.top_axis_env)
+            stack.callback(core.trace_ctx.set_axis_env, axes)
+        with jax.core.eval_context(), jax.set_mesh(None):
+            yield
+
+
+def top_level_test() -> Callable[[], bool]:
+    """Whether this thread is outside every transformation. Where JAX will not tell, it is taken not to be."""
+    test: Callable[[], bool] = getattr(getattr(import_module("jax._src"), "core", None), "trace_state_clean", bool)
+    return test
+
+
+@contextmanager
 def _probing() -> Iterator[None]:
-    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), jax.disable_jit(False):
+    with top_level(), jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), jax.disable_jit(False):
         yield
 
 
@@ -174,11 +193,11 @@ class _TraceMark:
 
 
 def _public_config_key() -> Callable[[], tuple[Any, ...] | None]:
-    top_level = jax.extend.core.get_opaque_trace_state()
+    outermost = jax.extend.core.get_opaque_trace_state()
     marker = jax.jit(lambda: _TraceMark())
 
     def config_key() -> tuple[Any, ...] | None:
-        if jax.extend.core.get_opaque_trace_state() != top_level:
+        if jax.extend.core.get_opaque_trace_state() != outermost:
             return None
         return (marker.eval_shape(), *(getattr(jax.config, f"jax_{name}", None) for name in _CALL_SETTINGS))
 
@@ -353,12 +372,7 @@ def xla_stream(device: Any) -> int:
             jax.ShapeDtypeStruct((1,), jnp.int32),
             has_side_effect=True,
         )
-        with (
-            jax.ensure_compile_time_eval(),
-            jax.disable_jit(False),
-            jax.set_mesh(None),
-            jax.default_device(device),
-        ):
+        with top_level(), jax.disable_jit(False), jax.default_device(device):
             jax.jit(report)().block_until_ready()
         return seen[0]
 

@@ -277,7 +277,7 @@ class Function:
 
 callback_sites: dict[int, Callable[[], Any]]
 
-def in_callback() -> int: ...
+def in_callback() -> bool: ...
 def running_callbacks() -> int: ...
 def callback_registration(on_gpu: bool) -> tuple[Any, Any]: ...
 def first_kept(lent: list[Buffer]) -> int: ...
@@ -296,7 +296,7 @@ class Station:
     lends_outputs: bool
     is_direct: bool
     runs: int
-    next_audit: int
+    next_watched: int
     alarm: int
     def __init__(
         self,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbridge import _devices, _dtypes
+from jaxbridge import _compat, _devices, _dtypes
 from jaxbridge._core import counters
 
 Destination = Any
@@ -88,8 +88,7 @@ def _verbatim() -> Iterator[None]:
     """Keep the caller's JAX settings from narrowing, tracing, distributing or rejecting a plain copy."""
     with (
         jax.enable_x64(True),
-        jax.core.eval_context(),
-        jax.set_mesh(None),
+        _compat.top_level(),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.disable_jit(False),

@@ -18,8 +18,9 @@ from jaxbridge._kinds import Role
 from jaxbridge._placement import Placement, place
 from jaxbridge._program import HiddenInputsError, Program
 from jaxbridge._replay.obstacle import Obstacle
-from jaxbridge._replay.recorder import recorder_of, rounded
+from jaxbridge._replay.recorder import recorder_of
 from jaxbridge._replay.route import refusal
+from jaxbridge._replay.studio import rounded
 from jaxbridge._routing import Router
 from jaxbridge._transformed import call_transformed
 

@@ -4,8 +4,6 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import jax
@@ -39,19 +37,9 @@ def start() -> None:
         with _lock:
             if not _started:
                 _start_backends()
-                _core.start(_untransformed(_compat.entry_points))
+                _core.start(_compat.entry_points())
                 atexit.register(_stop)
                 _started = True
-
-
-def _untransformed(probe: Callable[[], _compat.EntryPoints]) -> _compat.EntryPoints:
-    """The first use may be under a JAX transformation, which must not pass for the top level. A new thread has none."""
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(probe).result()
-    except RuntimeError:
-        # No thread can start as Python exits.
-        return probe()
 
 
 def _stop() -> None:

@@ -131,6 +131,19 @@ class _Suite:
                 self.expect(total, a * np.float32(scale + 1))
                 self.expect(turned, a.T)
 
+    def check_callbacks(self) -> Any:
+        if not self.is_mutable:
+            return NotImplemented
+
+        def fill(x: Any, out: Any) -> None:
+            _require(isinstance(x, self.backend.array_types), f"a callback got a {type(x).__name__}")
+            jb.copyto(out, x)
+
+        a, name = _sample(2, 3), self.backend.name
+        first, second = jb.callback(lambda x: x, a, library=name), jb.callback(fill, a, library=name, inplace=True)
+        self.expect(self.wrap(lambda x: second(first(x + 1) * 2))(self.array(a)), 2 * a + 2)
+        return None
+
     def check_dtypes(self) -> None:
         f, supports = self.wrap(lambda x: x[::-1]), self.backend.supports_dtype
         for dtype in _DTYPES:

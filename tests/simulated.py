@@ -48,6 +48,7 @@ class Driver(Graphs):
             "cuStreamWaitEvent": [Word, Word, ctypes.c_uint],
             "cuStreamIsCapturing": [Word, ctypes.c_void_p],
             "cuStreamSynchronize": [Word],
+            "cuStreamQuery": [Word],
             "cuCtxSynchronize": [],
             "cuMemcpyAsync": [Word] * 4,
             **{name: [Word] * count for name, count in SIGNATURES.items()},
@@ -124,6 +125,10 @@ class Driver(Graphs):
     def _cuStreamSynchronize(self, stream):
         self.spoil(stream)
         self.streams[stream].run()
+
+    def _cuStreamQuery(self, stream):
+        self.spoil(stream)
+        return (600 if self.streams[stream].tasks else 0,)
 
     def _cuCtxSynchronize(self):
         for stream in list(self.streams.values()):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import libraries
 import numpy as np
 import pytest
-from callbacks import failure, ramp, same, spec
+from callbacks import FAILURE, failure, ramp, same, spec
 from jax import lax
 from jax.experimental.serialize_executable import serialize
 from libraries import run_python
@@ -275,6 +275,29 @@ def test_a_gpu_library_is_refused_in_a_cpu_program(register):
         make(library="far", pure=True)
 
 
+@pytest.mark.parametrize(
+    ("hook", "message"),
+    [
+        ("callback_scope", "the numpy backend's callback_scope hook failed (OSError: injected)"),
+        ("was_written", "the numpy backend's was_written hook failed (OSError: injected)"),
+        ("infer_specs", "cannot be inferred without data (OSError: injected)"),
+        ("pull_back", "sin's derivative failed"),
+    ],
+)
+def test_a_fault_in_each_hook(register, hook, message):
+    def fault(*args):
+        raise OSError("injected")
+
+    sound = {"infer_specs": lambda fn, specs: fn(np.ones(())) and specs, "pull_back": lambda fn, xs, cts: cts}
+    undo = register("numpy", replace=True, **sound | {hook: fault})
+    with pytest.raises((TypeError, *FAILURE)) as caught:
+        jax.block_until_ready(jax.grad(make(specs=None))(1.0))
+    assert message in str(caught.value) and "injected" in str(caught.value)
+    undo()
+    register("numpy", replace=True, **sound)
+    same(jax.value_and_grad(make(specs=None))(0.0), (np.float32(0), np.float32(1)))
+
+
 def test_copy_false_raises_where_a_copy_is_needed(deferred):
     assert "cannot view XLA's memory here, but copy=False" in failure(make(library="deferred", copy=False), ramp(2))
 
@@ -321,7 +344,8 @@ def test_a_dropped_callback_frees_its_function(guest):
     assert alive() is None
 
 
-def test_the_persistent_cache_runs_this_processes_function(tmp_path):
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_persistent_cache_runs_this_processes_function(tmp_path, gpu):
     script = f"""
         import jax, numpy as np, jaxbridge as jb
         jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
@@ -331,7 +355,7 @@ def test_the_persistent_cache_runs_this_processes_function(tmp_path):
         cb = jb.callback(lambda x: x * FACTOR, lambda x: x, library="numpy")
         print(cb(np.float32(2)), any(hits))
     """
-    assert [run_python(script.replace("FACTOR", factor)) for factor in "35"] == ["6.0 False", "10.0 True"]
+    assert [run_python(script.replace("FACTOR", factor), gpu=gpu) for factor in "35"] == ["6.0 False", "10.0 True"]
 
 
 def test_a_first_use_under_a_transformation_leaves_later_calls_alone():

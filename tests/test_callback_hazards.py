@@ -259,6 +259,24 @@ def test_nesting_both_ways(library, gpu):
     assert run_python(script(code, library, gpu), gpu=gpu) == "70.0 70.0\n70.0 70.0"
 
 
+def test_a_wrapped_function_inside_does_not_see_the_transformation_outside(guest):
+    """A small program runs on the calling thread, where JAX's state is the caller's."""
+    double, seen = jb.wrap(lambda x: x * 2), set()
+
+    def fn(x):
+        seen.add(type(y := double(x)))
+        return y
+
+    cb, x = guest.callback(fn, vjp=lambda args, weight: fn(weight)), ramp(2, 3)
+    mesh = jax.make_mesh((1,), ("i",), devices=[x.device])
+    each = jax.shard_map(cb, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    same([jax.vmap(cb, axis_name="i")(x), jax.grad(lambda x: cb(x).sum())(x)], [2 * x, 2 * x / x])
+    with jax.set_mesh(mesh):
+        same([each(x), cb(x)], [2 * x, 2 * x])
+    same(jax.jit(lambda y: y + jax.ensure_compile_time_eval()(cb)(x))(x), 3 * x)
+    assert seen == {guest.type}
+
+
 def test_jax_itself_inside_a_callback_on_the_cpu():
     code = """
         eye = jnp.eye(256)

@@ -109,21 +109,24 @@ def test_ndimage_replays(cp):
 
 
 def impure_functions(guest):
-    weights, count = array(guest, floats(2, 2, 2)), itertools.count(1)
+    """Each doubles positive numbers."""
+    xp, weights, count = guest.xp, array(guest, floats(2, 2, 2)), itertools.count(1)
+
+    def noise():
+        return torch.rand(3, device="cuda") if guest.name == "torch" else xp.random.rand(3, dtype="f4")
+
     yield "closes over an array", lambda x: x * weights, "An array that it closes over must be an argument"
     yield "reads the GPU", lambda x: x * (1 + float(x.max() >= -1)), "cannot be recorded|waits for the GPU"
     yield "uploads", lambda x: x * array(guest, floats(2, 2, 2)), "cannot be recorded|host|waits for the GPU"
-    yield "counts", lambda x: x * 2 + (x * 0) * next(count), "changes in a way"
-    noise = (
-        (lambda: torch.rand(3, device="cuda")) if guest.name == "torch" else lambda: guest.xp.random.rand(3, dtype="f4")
-    )
-    yield "draws", lambda x: x * 2 + 0 * noise(), "cannot be recorded|besides its arguments|changes in a way"
+    yield "counts", lambda x: x * 2 + (x < 0) * next(count), "other values each time"
+    yield "draws", lambda x: x * 2 + (x < 0) * noise(), "other values each time"
 
 
 @pytest.mark.parametrize("kind", ["closes over an array", "reads the GPU", "uploads", "counts", "draws"])
 def test_what_is_not_pure_is_not_recorded(gpu_guest, counted, kind):
     fn, reason = next(rest for name, *rest in impure_functions(gpu_guest) if name == kind)
-    cb, constant = gpu_guest.callback(fn, pure=True), np.random.default_rng(0).random(1 << 20, "f4")
+    cb = gpu_guest.callback(lambda x: gpu_guest.cast(fn(x), "float32"), pure=True)
+    constant = np.random.default_rng(0).random(1 << 20, "f4")
 
     # The constant is larger than a block of the pool, so that size alone cannot tell the two apart.
     def program(x):
@@ -133,10 +136,36 @@ def test_what_is_not_pure_is_not_recorded(gpu_guest, counted, kind):
     for values in (floats(1, 2, 3), floats(4, 5, 6)):
         same(host(f(array(gpu_guest, values))), 2 * values)
     assert counted("replays") == 0
-    with pytest.raises(ValueError, match=f"replay=True cannot be met.*({reason})"):
+    with pytest.raises(ValueError, match=f"replay=True cannot be met, because its callback.*({reason})"):
         jb.wrap(program, replay=True)(array(gpu_guest, floats(1, 2, 3)))
     # The refusal has left the library usable.
-    same(host(fn(array(gpu_guest, floats(1, 2, 3)))), floats(2, 4, 6))
+    assert fn(array(gpu_guest, floats(1, 2, 3))).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("disguise", ["distance", "shifted"])
+def test_an_address_in_disguise_is_not_recorded(cp, disguise):
+    source, word = {
+        "distance": ("(char*)y + word", lambda x, y: x.data.ptr - y.data.ptr),
+        "shifted": ("word * 16", lambda x, y: x.data.ptr // 16),
+    }[disguise]
+    body = f"y[threadIdx.x] = 2 * ((float*)({source}))[threadIdx.x];"
+    kernel = cp.RawKernel(f'extern "C" __global__ void twice(float* y, long long word) {{ {body} }}', "twice")
+
+    def twice(x, out):
+        kernel((1,), (x.size,), (out, np.int64(word(x, out))))
+
+    f, x = jb.wrap(jb.callback(twice, lambda x: x, library="cupy", inplace=True, pure=True)), cp.arange(3, dtype="f4")
+    assert (f(x).tolist(), "computed from addresses" in f.explain(x).reason) == ([0, 2, 4], True)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda v: v.T * v, lambda v: v - v.sum(0), lambda v: v / v.sum(), lambda v: v.cumsum(1)], ids=range(4)
+)
+def test_kernels_with_uninitialised_arguments_replay(gpu_guest, fn):
+    f = jb.wrap(gpu_guest.callback(fn, pure=True), replay=True)
+    for seed in range(3):
+        values = np.random.default_rng(seed).integers(1, 9, (64, 64)).astype("f4")
+        same(host(f(array(gpu_guest, values))), fn(values))
 
 
 def test_a_pure_callback_that_writes_to_its_argument(cp):
@@ -149,17 +178,38 @@ def test_a_pure_callback_that_writes_to_its_argument(cp):
         assert (f(x).tolist(), x.tolist(), f.explain(x).route) == ([1, 3], [-1, 2], route)
 
 
-def test_a_matrix_product_is_right_on_whichever_route(gpu_guest):
+def test_a_matrix_product_replays_only_in_torch(gpu_guest, counted):
+    """CuPy refuses to capture cuBLAS."""
     cb = gpu_guest.callback(lambda x: x @ x, pure=True)
     f = jb.wrap(lambda x: cb(x + 1))
     for seed in range(3):
         x = np.random.default_rng(seed).integers(0, 4, (200, 200)).astype("f4")
         same(host(f(array(gpu_guest, x))), (x + 1) @ (x + 1))
-    print(f.explain(array(gpu_guest, x)).reason)
+    assert counted("replays") == 3 * (gpu_guest.name == "torch"), f.explain(array(gpu_guest, x)).reason
 
 
-def test_a_pure_callback_that_calls_a_wrapped_function(cp):
-    inner = jb.wrap(lambda x: x * 2)
+def test_a_torch_module_and_its_gradient_replay():
+    net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.LayerNorm(32), torch.nn.GELU(), torch.nn.Linear(32, 2))
+    cb = jb.callback(lambda weights, x: torch.func.functional_call(net, weights, x), library="torch", pure=True)
+    f = jb.wrap(jax.grad(lambda weights, x: (cb(weights, x) ** 2).mean()), replay=True)
+    weights = {name: value.detach() for name, value in net.cuda().named_parameters()}
+    for _ in range(3):
+        x = torch.randn(16, 8, device="cuda")
+        expected = torch.autograd.grad((net(x) ** 2).mean(), list(net.parameters()))
+        torch.testing.assert_close(f(weights, x), dict(zip(weights, expected, strict=True)))
+
+
+def test_a_fault_in_the_private_pool_leaves_dispatch(cp, register):
+    register("cupy", replace=True, private_pool=lambda device: 1 / 0)
+    f, x = jb.wrap(jb.callback(cp.negative, lambda x: x, library="cupy", pure=True)), cp.ones(1, "f4")
+    assert (f(x).tolist(), "private_pool hook failed" in f.explain(x).reason) == ([-1], True)
+
+
+@pytest.mark.parametrize("replay", [None, True, False])
+def test_a_pure_callback_that_calls_a_wrapped_function(cp, monkeypatch, replay):
+    monkeypatch.setattr(jb._replay.route, "PATIENCE", 32)
+    inner = jb.wrap(lambda x: x * 2, replay=replay)
     cb = jb.callback(inner, lambda x: x, library="cupy", pure=True)
-    f = jb.wrap(lambda x: cb(x) + 1)
-    assert [f(cp.asarray(floats(value))).tolist() for value in range(3)] == [[1], [3], [5]]
+    f, x = jb.wrap(lambda x: cb(x) + 1), cp.asarray(floats(1))
+    assert (f.explain(x).route, inner.explain(x).route) == ("dispatch", "dispatch" if replay is False else "replay")
+    assert [f(x * value).tolist() for value in range(3)] == [[1], [3], [5]]

@@ -122,6 +122,18 @@ def test_an_array_that_it_closes_over_is_ordered_with_the_callers_stream(gpu_gue
                 assert race(0.2) != {2}
 
 
+def test_the_default_stream_brings_the_work_of_blocking_streams(cp):
+    weights, blocking, x = cp.ones(SIZE, "f4"), cp.cuda.Stream(), jnp.zeros(SIZE)
+    cb = jb.callback(lambda x: x + weights, lambda x: x, library="cupy")
+    cb(x).block_until_ready(), weights.fill(1)
+    with stalled(blocking, 0.2):
+        with blocking:
+            weights.fill(2)
+        y = cb(x)
+        time.sleep(0.1)
+    assert values(y) == {2}
+
+
 def test_a_backend_without_a_scope_runs_on_its_own_stream(cp):
     with libraries.second_gpu_library(cp) as own:
 

@@ -26,7 +26,7 @@ def test_one_line_is_enough(name):
 
 def test_the_simulated_gpu_conforms(simulation, route):
     # Its driver has one current context for all threads, and knows nothing of XLA's memory.
-    ran = check_backend("simulated", skip=["threads", "views", "ownership"])
+    ran = check_backend("simulated", skip=["threads", "views", "ownership", "callbacks"])
     assert "allocate" in ran and ("replay" in ran) == (route == "replay")
 
 

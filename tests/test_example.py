@@ -47,7 +47,7 @@ def test_foreign_code_inside_jit(command):
     assert (done.returncode, "check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", ["writing-a-backend", pytest.param("pytorch", marks=needs_torch)])
+@pytest.mark.parametrize("page", ["writing-a-backend", "callbacks", pytest.param("pytorch", marks=needs_torch)])
 def test_a_page_prints_what_it_says(page):
     tutorial = (ROOT / "docs" / f"{page}.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)

@@ -199,7 +199,8 @@ def test_every_hook_has_its_fault():
     in_test_interception = {"intercept", "apply", "resolve", "before_write"}
     no_functions = {"exchange_api", "own_results", "strict_capture"}
     here = {*HOST_HOOKS["deferred"], *HOST_HOOKS["plugin"], *GPU_HOOKS, "pool_bytes"}
-    assert here | in_test_interception | no_functions == set(_backend.HOOKS)
+    in_callback_tests = {"callback_scope", "was_written", "infer_specs", "pull_back", "private_pool"}
+    assert here | in_test_interception | in_callback_tests | no_functions == set(_backend.HOOKS)
 
 
 @pytest.mark.parametrize("lib", HOST_HOOKS, indirect=True)

@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 
-from jaxbridge._replay import hlo, twin
+import jaxbridge as jb
+from jaxbridge._replay import callbacks, hlo, twin
 from jaxbridge._replay.obstacle import Obstacle
 
 X = np.ones((4, 8), np.float32)
@@ -36,6 +37,17 @@ def test_loops_of_known_length_are_counted_out():
 
     analysis = analysed(nested)
     assert analysis.operations < 20 and 35 <= analysis.launches < 35 * 6
+
+
+def test_a_callback_must_be_pure(register):
+    hooks = dict.fromkeys(["callback_scope", "private_pool", "allocate"], print)
+    register("numpy", replace=True, **hooks)
+    sin, cos = (jb.callback(fn, X, library="numpy", pure=True) for fn in (np.sin, np.cos))
+    compiled = jax.jit(lambda x: sin(cos(sin(x)))).lower(X).compile()
+    sites = callbacks.sites_of(hlo.analyse(compiled.as_text()).sites)
+    assert [site.manner.name for site in sites] == ["sin", "cos"]
+    with pytest.raises(Obstacle, match="a callback without pure=True"):
+        analysed(lambda x: sin(jb.callback(np.cos, X, library="numpy")(x)))
 
 
 def test_donation_is_read():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxbridge._replay.obstacle import Obstacle
-from jaxbridge._replay.relocation import Kernel, Meaning, Patch, Region, Take, apply, merge, relocate
+from jaxbridge._replay.relocation import Kernel, Meaning, Patch, Region, Slot, Take, apply, conjecture, merge, relocate
 
 GPU, CONSTANT, LIBRARY, STACK = 0x3_0000_0000, 0x4_0000_0000, 0x5_0000_0000, 0x7FFC_0000_0000
 FIRST = [Region(GPU, 4096), Region(GPU + 0x2000, 64), Region(GPU + 0x10_0000, 512)]
@@ -100,3 +100,26 @@ def test_other_kernels_at_other_addresses_are_refused(change):
 def test_workspaces_that_touch_are_merged():
     regions = [Region(900, 10), Region(100, 50), Region(150, 10), Region(90, 20), Region(100, 5)]
     assert merge(regions) == [Region(900, 10), Region(90, 70)]
+
+
+def guessed(*launches):
+    """Each launch is one word's value in the two takes."""
+    return conjecture(
+        *(Take([kernel(words[n]) for words in launches], at) for n, at in enumerate([FIRST, SECOND])), meaning
+    )
+
+
+@pytest.mark.parametrize("words", [(5, 5), (33, 97), (STACK, 8), (LIBRARY, 17), (GPU + 8, 17)])
+def test_what_is_no_pointer_is_taken_for_plain(words):
+    assert guessed(words) == ([], {Slot(1, 0)})
+    assert relocate(Take([kernel(words[0])], FIRST), Take([kernel(words[1])], SECOND), meaning, {Slot(1, 0)}) == []
+
+
+def test_a_slot_that_ever_holds_a_pointer_is_not_plain():
+    assert guessed([FIRST[1].start + 8, SECOND[1].start + 8], (0, 0)) == ([Patch(0, 0, 1, 8)], set())
+
+
+@pytest.mark.parametrize("words", [(LIBRARY, LIBRARY), (LIBRARY, LIBRARY + 512)])
+def test_memory_outside_the_regions_is_refused(words):
+    with pytest.raises(Obstacle, match="GPU memory besides its arguments"):
+        guessed(words)

@@ -390,3 +390,8 @@ def test_keys_of_two_generators_with_one_layout_are_told_apart(lib):
     for impl in ("rbg", "unsafe_rbg", "rbg"):
         key = jax.random.key(3, impl=impl)
         lib.check(f(key, lib.array(X)), jax.jit(fn)(key, X))
+
+
+def test_a_foreign_constant_under_a_named_axis(lib):
+    f, weights = jb.wrap(lambda x, w: x * w), lib.array(np.float32([2, 3]))
+    assert jax.vmap(lambda x: f(x, weights), axis_name="i")(jnp.ones((1, 2))).tolist() == [[2, 3]]

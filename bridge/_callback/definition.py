@@ -39,6 +39,7 @@ class Definition:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """JAX arrays are the operands, and everything else is static."""
         form, arrays = Form.split(args, kwargs)
+        out_tree: Any
         with naming(self.manner.subject):
             if self.manner.inplace and "out" in kwargs:
                 raise BridgeTypeError("JAX provides out, since inplace=True. Leave it out, and use the result.")
@@ -79,7 +80,7 @@ class Definition:
             return form.bound(self.result_specs)(*specs)
         if self.result_specs is not None:
             return self.result_specs
-        infer, trees = self.manner.backend.infer_specs, []
+        infer, trees = self.manner.backend.infer_specs, list[Any]()
         assert infer is not None
 
         def flat(*arrays: Any) -> list[Any]:

@@ -57,10 +57,11 @@ def leaves_like(tree: Any, value: Any, label: str) -> list[Any]:
     if issubclass(kind, tuple | list) and isinstance(value, tuple | list):
         parts = list(value) if len(value) == len(branches) else None
     else:
-        parts, top = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
-        parts = parts if top.node_data() == tree.node_data() and len(parts) == len(branches) else None
+        top: Any
+        children, top = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
+        parts = children if top.node_data() == tree.node_data() and len(children) == len(branches) else None
     if parts is None:
-        found = jax.tree.structure(value)
+        found: Any = jax.tree.structure(value)
         given = f"a {type_name(type(value))}" if found.node_data() is None else found
         raise BridgeTypeError(f"{label} should have {tree}, and the function gave {given}. Correct one of them.")
     return [leaf for branch, part in zip(branches, parts, strict=True) for leaf in leaves_like(branch, part, label)]

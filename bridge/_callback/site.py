@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -92,16 +91,6 @@ class Site(_core.Site):
         return f"{self.manner.subject} failed:\n{''.join(lines)}"
 
 
-def _on_own_client(function: FlatFunction, depth: int) -> FlatFunction:
-    device, default_device = nesting.device_within(depth), jax.default_device
-
-    def apart(arguments: list[Any], outs: list[Any] | None) -> Sequence[Any]:
-        with default_device(device):
-            return function(arguments, outs)
-
-    return function if device is None else apart
-
-
 class Station(_core.Station):
     def __init__(self, site: Site, device: int, stream: int) -> None:
         self._site, self._manner, self._device = weakref.proxy(site), site.manner, device
@@ -109,7 +98,7 @@ class Station(_core.Station):
         self._location = device if reaches(backend, device) else HOST
         self._xla = _protocols.on_stream(int, stream or None)
         super().__init__(
-            function=site.function if device != HOST else _on_own_client(site.function, site.depth),
+            function=nesting.set_apart(site.function, site.depth if device == HOST else None),
             backend=backend,
             inputs=[_memory.dense(1, spec.shape, spec.dtype, device, None) for spec in site.inputs],
             outputs=[_memory.dense(1, spec.shape, spec.dtype, device, None) for spec in site.outputs],
@@ -118,6 +107,8 @@ class Station(_core.Station):
             stream=None if device == HOST else _core.Stream(stream),
             location=self._location,
         )
+        self.watch = Watch(site.manner.subject, self.gpu)
+        self.alarm = self.watch.alarm.ctypes.data
 
     # The compiled core calls the rest.
 
@@ -134,9 +125,8 @@ class Station(_core.Station):
         may_lend = manner.inplace or is_read_only or backend.was_written is not None
         self.lends_inputs = self.lends_outputs and (may_lend if manner.copy is None else not manner.copy)
         self.is_direct = is_there and (self.gpu is None or None not in (backend.callback_scope, backend.allocate))
-        self.watch = Watch(
-            manner.subject, self.lends_inputs and not is_read_only, manner.inplace and self.lends_outputs
-        )
+        self.watch.guards_inputs = self.lends_inputs and not is_read_only
+        self.watch.poisons_outputs = manner.inplace and self.lends_outputs
 
     def run_watched(self, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         self.watch.run(self, inputs, outputs)
@@ -200,7 +190,8 @@ class Station(_core.Station):
     def report_kept(self, lent: list[Buffer]) -> None:
         """Raises unless only garbage holds XLA's memory. Another thread may be part way through freeing that."""
         collections = [functools.partial(gc.collect, generation) for generation in range(3)]
-        for release in (_compat.entry_points().collect, *collections, functools.partial(time.sleep, 0.05)):
+        steps: list[Callable[[], object]] = [_compat.entry_points().collect, *collections, lambda: time.sleep(0.05)]
+        for release in steps:
             release()
             if (index := _core.first_kept(lent)) < 0:
                 return

@@ -2,21 +2,27 @@
 
 import ctypes
 import functools
+import itertools
 import logging
+import threading
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
 from jaxbridge import _core, _cuda, _driver, _memory, _ptx
+from jaxbridge._backend import HOST
 from jaxbridge._core import Buffer
-from jaxbridge._errors import BridgeMemoryError, BridgeValueError
+from jaxbridge._errors import BridgeValueError
 
 FIRST_RUNS = 16
 """These are all watched. After them the gaps double, so that a loop pays next to nothing."""
 
 # As a float of any width, this is NaN.
-_POISON = 0xFF
+POISON = 0xFF
+_PAGE_WORDS = 1024
+_lock = threading.Lock()
 
 
 def _restore_entry(width: int) -> str:
@@ -61,56 +67,48 @@ class Watch:
     The host never waits for the alarm. Once it has gone off, every run is watched.
     """
 
-    def __init__(self, subject: str, guards_inputs: bool, poisons_outputs: bool) -> None:
-        self._subject, self._guards_inputs, self._poisons_outputs = subject, guards_inputs, poisons_outputs
-        self._alarm: Buffer | None = None
+    def __init__(self, subject: str, gpu: _core.Gpu | None) -> None:
+        self._subject = subject
+        self.alarm = np.zeros(1, np.uint32) if gpu is None else _pinned_word(gpu)
         self._first_runs_over: _cuda.Event | None = None
-        self._watched = 0
-        self.has_written = False
-
-    @property
-    def is_ringing(self) -> bool:
-        return self._alarm is not None and bool(_memory.as_ndarray(self._alarm)[0])
+        self._has_trusted = self.has_written = False
+        self.guards_inputs = self.poisons_outputs = False
 
     def run(self, station: _core.Station, inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        self._watched += 1
+        number = station.runs
         # Asked before the alarm is read, so that no write of those runs can come after.
-        is_trusted = station.runs > FIRST_RUNS and (self._first_runs_over is None or self._first_runs_over.done())
-        self._listen(station)
-        is_trusted &= not self.has_written
-        station.next_audit = 2 * station.runs if is_trusted else station.runs + 1
+        is_trusted = number > FIRST_RUNS and (self._first_runs_over is None or self._first_runs_over.done())
+        self._listen()
+        if is_trusted and not self.has_written:
+            station.next_watched, self._has_trusted = 2 * number, True
         with ExitStack() as afterwards:
-            if self._guards_inputs and station.gpu is not None and station.runs == FIRST_RUNS:
-                afterwards.callback(self._mark_end, station)
-            for buffer in inputs if self._guards_inputs else ():
-                if buffer.nbytes:
-                    # A run that fits in memory is not to fail for being watched.
-                    with suppress(MemoryError, BridgeMemoryError):
-                        self._guard(station, buffer, afterwards)
-            for buffer in outputs if self._poisons_outputs else ():
-                fill_bytes(station, buffer, _POISON)
+            if self.guards_inputs and station.stream is not None and number == FIRST_RUNS:
+                afterwards.callback(self._mark_end, station.stream)
+            for buffer in inputs if self.guards_inputs else ():
+                # A run that fits in memory is not to fail for being watched.
+                with suppress(MemoryError):
+                    self._guard(station, buffer, afterwards)
+            for buffer in outputs if self.poisons_outputs else ():
+                fill_bytes(station, buffer, POISON)
             station.run(inputs, outputs)
-        self._listen(station)
+        self._listen()
 
-    def _listen(self, station: _core.Station) -> None:
-        if self.has_written or not self.is_ringing:
+    def _listen(self) -> None:
+        if self.has_written or not self.alarm[0]:
             return
-        self.has_written, station.next_audit = True, 0
-        remedy = "Work on a copy, or pass copy=True."
-        if self._watched < station.runs:
+        self.has_written, remedy = True, "Work on a copy, or pass copy=True."
+        if self._has_trusted:
             raise BridgeValueError(f"it writes to an argument, and earlier calls may have changed JAX arrays. {remedy}")
         logging.getLogger("jaxbridge").warning(
             "%s writes to an argument, so each call now saves and restores them all. %s", self._subject, remedy
         )
 
-    def _mark_end(self, station: _core.Station) -> None:
-        assert station.stream is not None
-        self._first_runs_over = _cuda.Event(station.stream.handle())
+    def _mark_end(self, stream: _core.Stream) -> None:
+        self._first_runs_over = _cuda.Event(stream.handle())
 
     def _guard(self, station: _core.Station, buffer: Buffer, afterwards: ExitStack) -> None:
-        if self._alarm is None:
-            self._alarm = _new_alarm(station.gpu)
-            station.alarm = self._alarm.pointer
+        if not buffer.nbytes:
+            return
         if station.gpu is None or station.stream is None:
             now = np.frombuffer(buffer, np.uint8)
             afterwards.callback(self._restore_on_host, now, now.copy())
@@ -120,37 +118,30 @@ class Watch:
         afterwards.callback(_driver.call, "cuMemFreeAsync", saved, stream)
         station.gpu.copy(saved, buffer.pointer, buffer.nbytes, stream)
         width = 1 if buffer.nbytes % 4 or buffer.pointer % 4 else 4
-        words = [buffer.pointer, saved, buffer.nbytes // width, self._alarm.pointer]
-        afterwards.callback(_ptx.launch, kernels[width], words[2], list(map(ctypes.c_uint64, words)), stream)
+        count = buffer.nbytes // width
+        arguments = list(map(ctypes.c_uint64, [buffer.pointer, saved, count, self.alarm.ctypes.data]))
+        afterwards.callback(_ptx.launch, kernels[width], count, arguments, stream)
 
     def _restore_on_host(self, now: np.ndarray, saved: np.ndarray) -> None:
-        assert self._alarm is not None
         if not np.array_equal(now, saved):
-            now[:] = saved
-            _memory.as_ndarray(self._alarm)[0] = 1
+            now[:], self.alarm[0] = saved, 1
 
 
-class _Alarms:
-    """Words of pinned memory, which a kernel can set. One that has been given out is never reused."""
-
-    _WORDS = 1024
-
-    def __init__(self, gpu: _core.Gpu) -> None:
-        self._gpu, self._free = gpu, list[Buffer]()
-
-    def take(self) -> Buffer:
-        with suppress(IndexError):
-            return self._free.pop()
-        page = _memory.from_driver("pinned", 4 * self._WORDS, self._gpu, -1)
-        self._free = [_memory.dense(page.pointer + 4 * at, (1,), _WORD, -1, page) for at in range(self._WORDS)]
-        return self.take()
+def _pinned_word(gpu: _core.Gpu) -> np.ndarray:
+    with _lock:
+        return next(_pinned_words(gpu))
 
 
-_WORD = np.dtype(np.uint32)
-_alarms = functools.cache(_Alarms)
+@functools.cache
+def _pinned_words(gpu: _core.Gpu) -> Iterator[np.ndarray]:
+    """None is ever freed or reused, since a kernel that sets it may outlive its owner."""
+    pages: list[np.ndarray] = []
 
+    def word(number: int) -> np.ndarray:
+        page, at = divmod(number, _PAGE_WORDS)
+        while page >= len(pages):
+            pages.append(_memory.as_ndarray(_memory.from_driver("pinned", 4 * _PAGE_WORDS, gpu, HOST)).view(np.uint32))
+            pages[-1][:] = 0
+        return pages[page][at : at + 1]
 
-def _new_alarm(gpu: _core.Gpu | None) -> Buffer:
-    alarm = _memory.host_buffer((1,), _WORD, None) if gpu is None else _alarms(gpu).take()
-    _memory.as_ndarray(alarm)[0] = 0
-    return alarm
+    return map(word, itertools.count())

@@ -9,6 +9,7 @@ import ctypes
 import dataclasses
 import graphlib
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from ctypes import byref, c_int, c_size_t, c_uint
 from ctypes import c_uint64 as Handle
 from typing import Any
@@ -166,6 +167,17 @@ def build(launches: Sequence[Kernel]) -> tuple[int, list[int]]:
         destroy(graph.value)
         raise
     return graph.value, nodes
+
+
+def run_once(gpu: _core.Gpu, launches: Sequence[Kernel], stream: int) -> None:
+    """Returns when they have finished."""
+    graph, instance = build(launches)[0], Handle()
+    with ExitStack() as cleanup:
+        cleanup.callback(destroy, graph)
+        call_raw("cuGraphInstantiateWithFlags", byref(instance), graph, 0)
+        cleanup.callback(call_raw, "cuGraphExecDestroy", instance)
+        call_raw("cuGraphLaunch", instance, stream)
+        gpu.synchronize(stream)
 
 
 def _add(graph: int, kernel: Kernel) -> int:

@@ -15,8 +15,9 @@ from jaxbridge._intake import Intake
 from jaxbridge._kinds import Role
 from jaxbridge._replay import kernels
 from jaxbridge._replay.obstacle import Obstacle
-from jaxbridge._replay.recorder import Recorder, rounded
+from jaxbridge._replay.recorder import Recorder
 from jaxbridge._replay.recording import Recording, Template
+from jaxbridge._replay.studio import rounded
 
 
 def home_of(dispatch: DispatchRoute) -> Backend | None:

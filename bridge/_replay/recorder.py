@@ -17,14 +17,11 @@ from jaxbridge._replay import callbacks, hlo, relocation, studio, twin
 from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
 from jaxbridge._replay.recording import Recording
 from jaxbridge._replay.relocation import Take
+from jaxbridge._replay.studio import rounded
 
 T = TypeVar("T")
 
 LAUNCH_LIMIT = 10_000
-
-
-def rounded(nbytes: int) -> int:
-    return -(-nbytes // FULL_ALIGNMENT) * FULL_ALIGNMENT
 
 
 class Twin(NamedTuple):
@@ -132,8 +129,7 @@ class Recorder:
 
 def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, cleanup: ExitStack) -> Recording:
     stage, executable, sites = studio.on(gpu), compiled.executable, callbacks.sites_of(compiled.analysis.sites)
-    for site in sites:
-        callbacks.audition(site, stage, gpu)
+    plain = {slot for site in sites for slot in callbacks.audition(site, stage, gpu)}
     # In the second take each parameter moves by a distance of its own. Gaps keep an end from being a start.
     offsets = np.cumsum([0, *(rounded(model.nbytes) + FULL_ALIGNMENT for model in models)]).tolist()
     block = cleanup.enter_context(stage.zeros(offsets.pop() + (len(models) + 1) * FULL_ALIGNMENT))
@@ -157,7 +153,7 @@ def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, 
         meaning = stage.interpreter(
             compiled.analysis.constant_bytes, relocation.merge([*first.regions, *second.regions])
         )
-        return Recording(gpu, executable, first, relocation.relocate(first, second, meaning), alignment)
+        return Recording(gpu, executable, first, relocation.relocate(first, second, meaning, plain), alignment)
 
     # A library may choose its kernels by their arguments' alignment.
     if least < FULL_ALIGNMENT:

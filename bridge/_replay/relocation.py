@@ -5,7 +5,7 @@ The program is captured twice, with every buffer at another address. A word that
 
 import enum
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -59,6 +59,13 @@ class Take(NamedTuple):
     regions: Sequence[Region]
 
 
+class Slot(NamedTuple):
+    """One word of a kernel function's arguments, in any of its launches."""
+
+    function: int
+    word: int
+
+
 class Patch(NamedTuple):
     """The word at `position` in a kernel's arguments is a region's address plus `addend`."""
 
@@ -79,8 +86,11 @@ def merge(regions: Iterable[Region]) -> list[Region]:
     return [region for _, region in sorted(merged)]
 
 
-def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning]) -> list[Patch]:
-    """Every pointer into a region. Raises unless each other word is known to be safe as the first take has it."""
+def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning], plain: Container[Slot] = ()) -> list[Patch]:
+    """Every pointer into a region. Raises unless each other word is known to be safe as the first take has it.
+
+    Those in `plain` slots are known to be safe already.
+    """
     sizes = [[region.nbytes for region in take.regions] for take in (first, second)]
     if list(first.kernels) != list(second.kernels) or sizes[0] != sizes[1]:
         raise Obstacle("the kernels that it launches depend on where its arrays lie")
@@ -91,15 +101,38 @@ def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning]) -> li
         by_shift.setdefault(after.start - before.start, []).append(index)
     patches = []
     for index, (here, there) in enumerate(zip(first.kernels, second.kernels, strict=True)):
-        for position, (old, new) in enumerate(zip(words(here), words(there), strict=True)):
+        for position, (old, new) in enumerate(zip(_words(here), _words(there), strict=True)):
             owner = _owner(old, first.regions, by_shift.get(new - old, ()))
             if owner is not None:
                 patches.append(Patch(index, position * _WORD.size, owner, old - first.regions[owner].start))
+            elif Slot(here.function, position) in plain:
+                continue
             elif old == new and meaning(old) is Meaning.SHARED:
                 raise Obstacle("a library gives it memory of its own, which calls on two streams would share")
             elif old != new and not _is_padding(old, new, meaning):
                 raise Obstacle("a kernel has an argument that changes in a way that jaxbridge cannot follow")
     return patches
+
+
+def conjecture(first: Take, second: Take, meaning: Callable[[int], Meaning]) -> tuple[list[Patch], set[Slot]]:
+    """Every pointer into a region, and the slots that never hold one. That those are plain remains to be shown.
+
+    CuPy and torch leave parts of their arguments uninitialised, so a word that changes need not matter.
+    """
+    slots = {Slot(kernel.function, position) for kernel in first.kernels for position in range(len(_words(kernel)))}
+    patches = relocate(first, second, meaning, slots)
+
+    def is_outside(word: int, take: Take) -> bool:
+        return meaning(word) is Meaning.SHARED and not any(region.holds(word) for region in take.regions)
+
+    for here, there in zip(first.kernels, second.kernels, strict=True):
+        for old, new in zip(_words(here), _words(there), strict=True):
+            if is_outside(old, first) and is_outside(new, second):
+                raise Obstacle(
+                    "it uses GPU memory besides its arguments, which could move or be freed. "
+                    "An array that it closes over must be an argument"
+                )
+    return patches, slots - {Slot(first.kernels[each.kernel].function, each.position // _WORD.size) for each in patches}
 
 
 def apply(kernels: Sequence[Kernel], patches: Iterable[Patch], addresses: Sequence[int]) -> list[Kernel]:
@@ -110,7 +143,7 @@ def apply(kernels: Sequence[Kernel], patches: Iterable[Patch], addresses: Sequen
     return [replace(kernel, arguments=bytes(block)) for kernel, block in zip(kernels, blocks, strict=True)]
 
 
-def words(kernel: Kernel) -> list[int]:
+def _words(kernel: Kernel) -> list[int]:
     return [word for (word,) in _WORD.iter_unpack(kernel.arguments + bytes(-len(kernel.arguments) % _WORD.size))]
 
 

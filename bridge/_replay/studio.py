@@ -5,6 +5,7 @@ that a library asks for during a capture shows in the graph, with its size.
 """
 
 import functools
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 
 from jaxbridge import _compat, _core, _cuda, _driver
-from jaxbridge._core import Buffer
+from jaxbridge._core import FULL_ALIGNMENT, Buffer
 from jaxbridge._driver import call_raw
 from jaxbridge._replay import graphs, relocation, twin
 from jaxbridge._replay.obstacle import Obstacle
@@ -29,6 +30,10 @@ _PADDING = 256
 
 # The marker serves one capture at a time.
 lock = threading.RLock()
+
+
+def rounded(nbytes: int) -> int:
+    return -(-nbytes // FULL_ALIGNMENT) * FULL_ALIGNMENT
 
 
 class _InterruptedError(Exception):
@@ -51,6 +56,8 @@ class Studio:
         call_raw("cuMemPoolGetAttribute", pool, _RELEASE_THRESHOLD, byref(kept))
         self._device = _compat.private_gpu(gpu.ordinal)
         call_raw("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(kept))
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="jaxbridge-recorder", daemon=True).start()
 
     def compile(self, module: Any, options: dict[str, Any]) -> Any:
         # A graph of XLA's own cannot be launched into a capture.
@@ -70,7 +77,26 @@ class Studio:
 
     def rehearse(self, executable: Any, parameters: Sequence[Buffer]) -> None:
         """Run it for real, so that what XLA and its libraries do only once is not captured."""
-        _compat.execute_and_wait(executable, self._views(parameters), lambda: None)
+        views = self._views(parameters)
+        self._submit(lambda: _compat.execute_and_wait(executable, views, lambda: None)).result()
+
+    def _submit(self, job: Callable[[], None]) -> Future[None]:
+        """All executions are on one thread, since a callback's library may set things up for each thread."""
+        done: Future[None] = Future()
+        self._jobs.put((job, done))
+        return done
+
+    def _work(self) -> None:
+        while True:
+            job, done = self._jobs.get()
+            try:
+                with _cuda.entered(self._gpu), _driver.relaxed():
+                    job()
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+            del job, done
 
     def take(self, executable: Any, parameters: Sequence[Buffer], cleanup: ExitStack) -> Take:
         """Its regions are the parameters, XLA's scratch, then workspaces. Those last stay taken until `cleanup`."""
@@ -94,28 +120,21 @@ class Studio:
 
     def _capture(self, executable: Any, parameters: Sequence[Buffer]) -> tuple[int, Region]:
         views, capture = self._views(parameters), _core.Capture(_driver.addresses(_core.CAPTURE_FUNCTIONS))
-        done: Future[None] = Future()
         is_over = threading.Event()
 
         def close() -> None:
             capture.close()
             is_over.set()
 
-        def execute() -> None:
-            try:
-                with _cuda.entered(self._gpu), _driver.relaxed():
-                    _compat.execute_and_wait(executable, views, close)
-            except BaseException as error:
-                done.set_exception(error)
-            else:
-                done.set_result(None)
+        def finish(unused: object) -> None:
             is_over.set()
             capture.wake()
 
         # XLA waits for ever if it waits for a capturing stream, so this thread is not the one to execute.
         capture.arm()
         try:
-            threading.Thread(target=execute, name="jaxbridge-recorder", daemon=True).start()
+            done = self._submit(lambda: _compat.execute_and_wait(executable, views, close))
+            done.add_done_callback(finish)
             capture.pause_python()
             if not is_over.wait(_PATIENCE_SECONDS):
                 self._is_stuck = True

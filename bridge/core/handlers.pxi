@@ -2,11 +2,9 @@
 
 cdef extern from *:
     """
-    static _Thread_local int callback_depth;
     static int handlers_running;
     #define count_handler(change) __atomic_add_fetch(&handlers_running, change, __ATOMIC_SEQ_CST)
     """
-    int callback_depth
     int count_handler(int change) nogil
 
 cdef extern from "fenv.h" nogil:
@@ -23,11 +21,6 @@ callback_sites = sites
 # The CPU's runtime and the GPU's each number the type of a handler's state.
 cdef int64_t state_types[2]
 cdef FfiTypeInfo state_info = FfiTypeInfo(sizeof(FfiTypeInfo), NULL, release_site)
-
-
-def in_callback():
-    """How many callbacks this thread is inside."""
-    return callback_depth
 
 
 def running_callbacks():
@@ -57,7 +50,6 @@ cdef void* hold_site(FfiFrame* frame, bint on_gpu) noexcept:
 
 
 cdef void* run_site(FfiFrame* frame, int device, uintptr_t stream) noexcept:
-    global callback_depth
     cdef Site site = None
     cdef Station station
     cdef fenv_t of_xla
@@ -65,7 +57,6 @@ cdef void* run_site(FfiFrame* frame, int device, uintptr_t stream) noexcept:
     if device == HOST:
         fegetenv(&of_xla)
         fesetenv(FE_DFL_ENV)
-    callback_depth += 1
     try:
         site = site_of(frame)
         station = site.station(device, stream)
@@ -79,7 +70,6 @@ cdef void* run_site(FfiFrame* frame, int device, uintptr_t stream) noexcept:
     except BaseException as error:
         return text_error(frame, error_text(site, error))
     finally:
-        callback_depth -= 1
         if device == HOST:
             fesetenv(&of_xla)
 
@@ -147,5 +137,5 @@ cdef void* handle_on_gpu(FfiFrame* frame) noexcept nogil:
 def callback_registration(bint on_gpu):
     """What `register_ffi_type` and `register_ffi_target` take."""
     handler = new_capsule(<void*>handle_on_gpu if on_gpu else <void*>handle_on_cpu, NULL, NULL)
-    state = {"type_id": new_capsule(&state_types[on_gpu], NULL, NULL), "type_info": new_capsule(&state_info, NULL, NULL)}
-    return state, {"instantiate": handler, "execute": handler}
+    type_id, type_info = new_capsule(&state_types[on_gpu], NULL, NULL), new_capsule(&state_info, NULL, NULL)
+    return {"type_id": type_id, "type_info": type_info}, {"instantiate": handler, "execute": handler}

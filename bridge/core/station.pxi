@@ -3,8 +3,18 @@
 cdef extern from "Python.h":
     Py_ssize_t references_to "Py_REFCNT"(PyObject* instance)
 
+cdef extern from *:
+    """
+    static _Thread_local int callback_depth;
+    """
+    int callback_depth
+
 # A Buffer without an owner is not held by its DLPack exports, which could then be kept unnoticed.
 cdef object XLA_OWNS_IT = object()
+
+
+def in_callback():
+    return callback_depth > 0
 
 
 cdef class Site:
@@ -36,11 +46,13 @@ cdef class Station:
     cdef bint inplace, is_settled
     # Whether the arguments are XLA's own memory, whether `outs` are, and whether results are copied here.
     cdef public bint lends_inputs, lends_outputs, is_direct
-    cdef public int64_t runs, next_audit
-    # The address of a word that an audit sets, perhaps much later.
+    cdef public int64_t runs, next_watched
+    # The address of a word that a watched run sets, perhaps much later.
     cdef public uintptr_t alarm
 
-    def __init__(self, *, function, backend, list inputs, list outputs, bint inplace, Gpu gpu, Stream stream, int location):
+    def __init__(
+        self, *, function, backend, list inputs, list outputs, bint inplace, Gpu gpu, Stream stream, int location,
+    ):
         """`location` is where the function's arrays are: the host, even under a GPU program, for a host library."""
         self.function, self.backend, self.inputs, self.outputs = function, backend, inputs, outputs
         self.inplace, self.gpu, self.stream, self.location = inplace, gpu, stream, location
@@ -53,7 +65,7 @@ cdef class Station:
                 self.settle(outputs[0])
                 self.is_settled = True
             self.runs += 1
-            if self.runs >= self.next_audit or (self.alarm and (<uint32_t*>self.alarm)[0]):
+            if self.runs >= self.next_watched or (<uint32_t*>self.alarm)[0]:
                 self.run_watched(inputs, outputs)
             else:
                 self.run(inputs, outputs)
@@ -74,21 +86,44 @@ cdef class Station:
             return self.run_in_scope(inputs, outputs)
         else:
             first, second = own.handle(), self.stream.handle()
-        self.gpu.order(first, second)
+        # Asking is several times quicker than an event.
+        if first == UNKNOWN_STREAM or second == UNKNOWN_STREAM or self.gpu.driver.query(first):
+            self.gpu.order(first, second)
         try:
             return self.run_in_scope(inputs, outputs)
         finally:
             self.gpu.order(second, first)
 
     cpdef int run_in_scope(self, list inputs, list outputs) except -1:
+        global callback_depth
         cdef list lent = []
-        if self.scope is None:
-            self.call(inputs, outputs, lent)
-        else:
-            with self.scope(self.location, None if self.location == HOST else self.stream.source):
+        callback_depth += 1
+        try:
+            if self.scope is None:
                 self.call(inputs, outputs, lent)
+            else:
+                with self.new_scope():
+                    self.call(inputs, outputs, lent)
+        finally:
+            callback_depth -= 1
         if first_kept(lent) >= 0:
             self.report_kept(lent)
+        return 0
+
+    cdef object new_scope(self):
+        try:
+            return self.scope(self.location, None if self.location == HOST else self.stream.source)
+        except Exception as error:
+            raise hook_failure(self.backend, "callback_scope", error) from error
+
+    cdef int check_unwritten(self, list arguments) except -1:
+        for index, argument in enumerate(arguments):
+            try:
+                is_written = bool(self.was_written(argument))
+            except Exception as error:
+                raise hook_failure(self.backend, "was_written", error) from error
+            if is_written:
+                self.report_written(index)
         return 0
 
     cdef int call(self, list inputs, list outputs, list lent) except -1:
@@ -104,9 +139,7 @@ cdef class Station:
             outs = self.lend(outputs, self.outputs, False, lent) if self.lends_outputs else self.make_outs()
         results = self.function(arguments, outs)
         if self.was_written is not None and self.lends_inputs:
-            for index in range(len(arguments)):
-                if self.was_written(arguments[index]):
-                    self.report_written(index)
+            self.check_unwritten(arguments)
         if not (self.inplace and self.lends_outputs):
             for index in range(len(outputs)):
                 self.copy_out(index, (outs if self.inplace else results)[index], <Buffer>outputs[index])

@@ -33,11 +33,12 @@ cdef struct Driver:
     int (*synchronize)(uintptr_t) noexcept nogil
     int (*synchronize_all)() noexcept nogil
     int (*copy)(uintptr_t, uintptr_t, size_t, uintptr_t) noexcept nogil
+    int (*query)(uintptr_t) noexcept nogil
 
 # In the order of Driver's fields.
 DRIVER_FUNCTIONS = (
     "cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventCreate", "cuEventRecord", "cuStreamWaitEvent",
-    "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuMemcpyAsync",
+    "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuMemcpyAsync", "cuStreamQuery",
 )
 
 
