@@ -100,12 +100,11 @@ def _tracked(tensor: Any) -> Any:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _random_state(device: Any) -> Any:
+def _random_state(device: Any) -> tuple[bytes, int]:
     # A GPU's generator refuses to be read during a capture, and then to be used.
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-        return None if torch.cuda.is_current_stream_capturing() else generator.get_offset()
-    return torch.default_generator.get_state().numpy().tobytes()
+    is_readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    offset = torch.cuda.default_generators[device.index].get_offset() if is_readable else 0
+    return torch.default_generator.get_state().numpy().tobytes(), offset
 
 
 class _Draws(TorchDispatchMode):  # type: ignore[misc]

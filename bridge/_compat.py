@@ -30,6 +30,7 @@ T = TypeVar("T")
 FlatCall = Callable[..., Sequence[Any]]
 Scope = Callable[[], AbstractContextManager[Any]]
 Watch = tuple[Callable[[], tuple[Any, ...]], tuple[Callable[[], Any], ...]]
+Signs = tuple[tuple[Callable[[], Any], Any], ...]
 
 _log = logging.getLogger("jaxbridge")
 _callers_lock = threading.Lock()
@@ -58,6 +59,8 @@ class EntryPoints:
 
     While these give the same objects, so would `config_key`.
     """
+    top_level_signs: Signs | None
+    """Each is a reader, and the object that it gives outside every transformation."""
     read: Callable[[Any], tuple[Any, Any, bool]]
     """A JAX array's type, sharding and whether it is committed."""
     keys: tuple[type, Callable[[Any], tuple[Any, Any]]] | None
@@ -96,12 +99,6 @@ def top_level() -> Iterator[None]:
             yield
 
 
-def top_level_test() -> Callable[[], bool]:
-    """Whether this thread is outside every transformation. Where JAX will not tell, it is taken not to be."""
-    test: Callable[[], bool] = getattr(getattr(import_module("jax._src"), "core", None), "trace_state_clean", bool)
-    return test
-
-
 @contextmanager
 def _probing() -> Iterator[None]:
     with top_level(), jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), jax.disable_jit(False):
@@ -129,6 +126,7 @@ def entry_points() -> EntryPoints:
         return EntryPoints(
             config_key=fast_path("config_key", _private_config_key) or _public_config_key(),
             config_watch=fast_path("config_watch", _private_config_watch),
+            top_level_signs=fast_path("top_level_signs", _private_top_level_signs),
             read=fast_path("read", _private_read) or _public_read,
             keys=fast_path("keys", _private_keys),
             view=fast_path("view", _private_view) or _public_view,
@@ -176,11 +174,21 @@ def _private_config_key() -> Callable[[], tuple[Any, ...] | None]:
     return config_key
 
 
+def _reader(holder: Any) -> Callable[[], Any]:
+    # A property's getter is quicker to call than the property is to look up.
+    return MethodType(type(holder).value.fget, holder)
+
+
+def _private_top_level_signs() -> Signs:
+    core = import_module("jax._src.core")
+    _expect(core.trace_state_clean())
+    return tuple((read, read()) for read in map(_reader, (core.trace_state_strong_ref, core.axis_env_state)))
+
+
 def _private_config_watch() -> Watch:
     config, core = import_module("jax._src.config"), import_module("jax._src.core")
     settings = [config.config._value_holders[f"jax_{name}"] for name in _CALL_SETTINGS]
-    # A property's getter is quicker to call than the property is to look up.
-    readers = tuple(MethodType(type(holder).value.fget, holder) for holder in (core.trace_state_strong_ref, *settings))
+    readers = tuple(map(_reader, (core.trace_state_strong_ref, *settings)))
     read_trace, inside = readers[0], []
     jax.eval_shape(lambda: inside.append(read_trace()))
     _expect(inside[0] is not read_trace())

@@ -292,6 +292,7 @@ class Station:
     outputs: list[Buffer]
     gpu: Gpu | None
     stream: Stream | None
+    function: Callable[..., Any]
     lends_inputs: bool
     lends_outputs: bool
     is_direct: bool

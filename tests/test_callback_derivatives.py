@@ -251,6 +251,8 @@ def test_what_autograd_would_get_silently_wrong_raises(device):
     same(noisy(x), 2 * x)
     dropout.train()
     assert "it draws random numbers" in failure(noisy, x)
+    on_the_host = jb.callback(lambda x: x * torch.rand(64).to(x.device), library="torch")
+    assert "it draws random numbers" in failure(jax.grad(total(on_the_host)), x)
 
     for hide in (torch.autograd.function.once_differentiable, torch.no_grad()):
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from callbacks import ramp, same
 from deferred import bytes_at
+from libraries import FAST_PATHS
 from simulated import OWN, XLA
 
 import jaxbridge as jb
@@ -115,6 +116,7 @@ def test_a_host_library_is_staged(simulation, on_gpu, counted, inplace):
     assert counted("staged_bytes") == 40
 
 
+@pytest.mark.skipif(not FAST_PATHS, reason="replay needs JAX's internals")
 def test_a_wrapped_function_with_a_callback_is_not_replayed(simulation, on_gpu, monkeypatch):
     monkeypatch.setenv("JAXBRIDGE_REPLAY", "1")
     f = jb.wrap(lambda x: jb.callback(np.negative, x, library="numpy")(x))

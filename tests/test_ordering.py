@@ -31,6 +31,7 @@ class Driver:
                 ("cuStreamIsCapturing", [Word, pointer(ctypes.c_int)], self._is_capturing),
                 ("cuStreamSynchronize", [Word], lambda stream: self.log.append(("host", stream))),
                 ("cuCtxSynchronize", [], lambda: self.log.append(("host", "all"))),
+                ("cuStreamQuery", [Word], lambda stream: self.log.append(("query", stream))),
                 ("cuMemcpyAsync", [Word] * 4, lambda *args: self.log.append(("copy", *args))),
             ]
         }

@@ -98,7 +98,7 @@ class Station(_core.Station):
         self._location = device if reaches(backend, device) else HOST
         self._xla = _protocols.on_stream(int, stream or None)
         super().__init__(
-            function=nesting.set_apart(site.function, site.depth if device == HOST else None),
+            function=nesting.on_own_client(site.function, site.depth) if device == HOST else site.function,
             backend=backend,
             inputs=[_memory.dense(1, spec.shape, spec.dtype, device, None) for spec in site.inputs],
             outputs=[_memory.dense(1, spec.shape, spec.dtype, device, None) for spec in site.outputs],
@@ -130,6 +130,10 @@ class Station(_core.Station):
 
     def run_watched(self, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         self.watch.run(self, inputs, outputs)
+
+    def call_at_top_level(self, arguments: list[Any], outs: list[Any] | None) -> Any:
+        with _compat.top_level():
+            return self.function(arguments, outs)
 
     def bring(self, inputs: list[Buffer]) -> list[Any]:
         """Copies that the function may change and keep."""

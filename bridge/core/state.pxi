@@ -1,6 +1,6 @@
 # Process-wide state: JAX's entry points, the counters, and whether the process can still be used.
 
-cdef tuple jax_config_watch
+cdef tuple jax_config_watch, jax_top_level_signs
 cdef object jax_config_key, jax_read, jax_view, jax_export, jax_collect, jax_key_type, jax_open_key
 cdef bint jax_can_pin, jax_lends_by_address
 cdef bint started = False
@@ -14,10 +14,11 @@ unsettled_work = unsettled
 
 def start(entry_points):
     """Take the JAX entry points that the compatibility module chose."""
-    global jax_config_key, jax_config_watch, jax_read, jax_view, jax_export, jax_collect
+    global jax_config_key, jax_config_watch, jax_top_level_signs, jax_read, jax_view, jax_export, jax_collect
     global jax_can_pin, jax_lends_by_address, jax_key_type, jax_open_key, started
     jax_config_key = entry_points.config_key
     jax_config_watch = entry_points.config_watch
+    jax_top_level_signs = entry_points.top_level_signs
     jax_read = entry_points.read
     jax_key_type, jax_open_key = entry_points.keys or (None, None)
     jax_view = entry_points.view

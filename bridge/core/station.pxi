@@ -41,7 +41,8 @@ cdef class Station:
     cdef readonly list inputs, outputs
     cdef readonly Gpu gpu
     cdef readonly Stream stream
-    cdef object function, backend, scope, was_written
+    cdef readonly object function
+    cdef object backend, scope, was_written
     cdef int location
     cdef bint inplace, is_settled
     # Whether the arguments are XLA's own memory, whether `outs` are, and whether results are copied here.
@@ -137,7 +138,8 @@ cdef class Station:
             arguments = self.bring(inputs)
         if self.inplace:
             outs = self.lend(outputs, self.outputs, False, lent) if self.lends_outputs else self.make_outs()
-        results = self.function(arguments, outs)
+        # An eager transformation may be running the program on its own thread.
+        results = self.function(arguments, outs) if is_surely_top_level() else self.call_at_top_level(arguments, outs)
         if self.was_written is not None and self.lends_inputs:
             self.check_unwritten(arguments)
         if not (self.inplace and self.lends_outputs):
@@ -185,6 +187,15 @@ cdef class Station:
         elif source.nbytes:
             memcpy(<void*>destination.pointer, <void*>source.pointer, source.nbytes)
         return 0
+
+
+cdef bint is_surely_top_level() except -1:
+    if jax_top_level_signs is None:
+        return False
+    for read, expected in jax_top_level_signs:
+        if read() is not expected:
+            return False
+    return True
 
 
 cpdef Py_ssize_t first_kept(list lent) noexcept:
