@@ -1,5 +1,6 @@
 """Which callbacks a wrapped function may record, and that it then gives the same values."""
 
+import collections
 import itertools
 
 import jax
@@ -156,6 +157,36 @@ def test_an_address_in_disguise_is_not_recorded(cp, disguise):
 
     f, x = jb.wrap(jb.callback(twice, lambda x: x, library="cupy", inplace=True, pure=True)), cp.arange(3, dtype="f4")
     assert (f(x).tolist(), "computed from addresses" in f.explain(x).reason) == ([0, 2, 4], True)
+
+
+def test_a_temporarys_address_in_disguise_is_not_recorded(cp):
+    body = "float* t = (float*)(word * 16) + threadIdx.x; *t = 2 * x[threadIdx.x]; y[threadIdx.x] = *t;"
+    kernel = cp.RawKernel(f'extern "C" __global__ void twice(float* x, float* y, long long word) {{ {body} }}', "twice")
+
+    def twice(x, out):
+        temporary = cp.empty_like(x)
+        kernel((1,), (x.size,), (x, out, np.int64(temporary.data.ptr // 16)))
+
+    f, x = jb.wrap(jb.callback(twice, lambda x: x, library="cupy", inplace=True, pure=True)), cp.arange(3, dtype="f4")
+    assert (f(x).tolist(), "computed from addresses" in f.explain(x).reason) == ([0, 2, 4], True)
+
+
+@pytest.mark.parametrize("size", [8, 1 << 22])
+def test_temporaries_may_take_other_blocks_each_time(gpu_guest, size):
+    """The pools choose by address. Here the function shuffles its blocks itself, to be sure that they differ."""
+    turns = itertools.count()
+
+    def fn(x, out):
+        blocks = collections.deque(gpu_guest.xp.empty_like(x) for _ in range(3))
+        blocks.rotate(next(turns))
+        for factor, block in enumerate(blocks, 2):
+            gpu_guest.xp.multiply(x, factor, out=block)
+        out[...] = blocks[0] * blocks[1] - blocks[2]
+
+    f = jb.wrap(gpu_guest.callback(fn, pure=True, inplace=True), replay=True)
+    for seed in range(3):
+        x = np.random.default_rng(seed).integers(0, 9, size).astype("f4")
+        assert np.array_equal(host(f(array(gpu_guest, x))), 6 * x * x - 4 * x)
 
 
 @pytest.mark.parametrize(

@@ -298,8 +298,9 @@ def test_a_real_fault_names_its_function():
 
 
 def test_running_out_of_memory_frees_the_caches_and_retries_once(simulation, register):
-    # Where CuPy is real, its pool is not on the simulated card.
-    register("cupy", replace=True, pool_bytes=None)
+    # Where there is a real GPU, its libraries' pools are not on the simulated card.
+    for name in ("cupy", "torch"):
+        register(name, replace=True, pool_bytes=None)
     f, x = jb.wrap(jnp.negative, to="simulated"), np.ones(1 << 20, np.float32)
     jb.wrap(jnp.negative)(x)
     assert jb.stats()["pinned_bytes"]

@@ -1,5 +1,6 @@
 """Telling pointers from data, given two takes of the same kernels."""
 
+import itertools
 import struct
 from dataclasses import replace
 
@@ -100,6 +101,33 @@ def test_other_kernels_at_other_addresses_are_refused(change):
 def test_workspaces_that_touch_are_merged():
     regions = [Region(900, 10), Region(100, 50), Region(150, 10), Region(90, 20), Region(100, 5)]
     assert merge(regions) == [Region(900, 10), Region(90, 70)]
+
+
+POOL = GPU + 0x100_0000
+
+
+def pooled(starts, words, regions):
+    return Take([kernel(*words)], regions).with_pool(Region(POOL + start, 512) for start in starts)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_pool_may_use_its_blocks_in_any_order(order):
+    """Evenly spaced, so that one block's pointer can move just as far as another block does."""
+    here, there = [0, 1024, 2048], [8192, 10240, 12288]
+    first = pooled(here, [POOL + start + 8 for start in here], FIRST)
+    second = pooled(there, [POOL + there[index] + 8 for index in order], SECOND)
+    assert relocate(first, second, meaning) == [Patch(0, 8 * index, 3 + index, 8) for index in range(3)]
+
+
+def test_blocks_that_touch_move_as_one():
+    first, second = pooled([512, 0], [POOL + 512], FIRST), pooled([4096, 8192, 9216], [POOL + 8192], SECOND)
+    assert (first.regions[3:], relocate(first, second, meaning)) == ([Region(POOL, 1024)], [Patch(0, 0, 3, 512)])
+
+
+@pytest.mark.parametrize("words", [(POOL, LIBRARY), (LIBRARY, POOL + 4096), (POOL - 48, POOL + 4096 - 48)])
+def test_a_word_must_be_in_the_pool_both_times(words):
+    with pytest.raises(Obstacle, match="cannot follow"):
+        relocate(pooled([0], words[:1], FIRST), pooled([4096], words[1:], SECOND), meaning)
 
 
 def guessed(*launches):

@@ -69,7 +69,7 @@ def audition(site: Any, stage: Studio, gpu: _core.Gpu) -> set[Slot]:
             patches, plain = relocation.conjecture(first, there.take(), stage.interpreter(-math.inf, []))
             # An address in disguise would still lead to the first place, where there is now nothing to read.
             here.erase()
-            if there.try_out(functools.partial(there.replay, first, patches)) != expected:
+            if there.try_out(functools.partial(there.replay, first, patches)) != expected or not here.is_erased():
                 raise Obstacle("a kernel has an argument that is computed from addresses")
             return plain
         except Obstacle as obstacle:
@@ -103,8 +103,15 @@ class _Rig:
         graphs.run_once(self._gpu, relocation.apply(take.kernels, patches, addresses), self._stream)
 
     def erase(self) -> None:
-        for buffer in self._inputs + self._outputs:
+        for buffer in self._inputs + self._outputs + self._temporaries():
             fill_bytes(self._station, buffer, 0)
+
+    def is_erased(self) -> bool:
+        """Whether its temporaries still are. A stray write to anything else shows in the results."""
+        return not any(self._read(buffer).any() for buffer in self._temporaries())
+
+    def _temporaries(self) -> list[Buffer]:
+        return [_memory.dense(start, (n,), _memory.BYTE, self._gpu.ordinal, None) for start, n in self._pool.blocks()]
 
     def try_out(self, run: Callable[[], None]) -> list[bytes]:
         """Digests of the results for sample arguments."""
@@ -137,8 +144,8 @@ class _Rig:
         if not graph.value:
             raise Obstacle("it waits for the GPU, or leaves work on another stream")
         launches, workspaces = graphs.read(self._gpu, graph.value)
-        blocks = [*((each.pointer, each.nbytes) for each in self._inputs + self._outputs), *self._pool.blocks()]
-        return Take(launches, [*(Region(*block) for block in blocks), *workspaces])
+        given = [Region(each.pointer, each.nbytes) for each in self._inputs + self._outputs]
+        return Take(launches, [*given, *workspaces]).with_pool(Region(*block) for block in self._pool.blocks())
 
 
 def _digest(array: np.ndarray) -> bytes:

@@ -140,8 +140,8 @@ def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, 
 
     def take(parameters: list[Buffer]) -> Take:
         with callbacks.allocating_apart(sites, gpu, cleanup) as temporaries:
-            kernels, regions = stage.take(executable, parameters, cleanup)
-        return Take(kernels, [*regions, *temporaries])
+            taken = stage.take(executable, parameters, cleanup)
+        return taken.with_pool(temporaries)
 
     stage.rehearse(executable, placed(0, 0))
     first = take(placed(0, 0))

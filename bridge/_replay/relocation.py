@@ -57,6 +57,20 @@ class Take(NamedTuple):
 
     kernels: Sequence[Kernel]
     regions: Sequence[Region]
+    pooled: int = 0
+    """How many of the last regions are a callback's temporaries. A pool need not use its blocks in one order."""
+
+    @property
+    def fixed(self) -> Sequence[Region]:
+        """The regions that play the same part in every take."""
+        return self.regions[: len(self.regions) - self.pooled]
+
+    def with_pool(self, blocks: Iterable[Region]) -> "Take":
+        merged = merge(blocks)
+        return Take(self.kernels, [*self.regions, *merged], len(merged))
+
+    def block_of(self, word: int) -> int | None:
+        return next((at for at in range(len(self.fixed), len(self.regions)) if self.regions[at].holds(word)), None)
 
 
 class Slot(NamedTuple):
@@ -91,18 +105,20 @@ def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning], plain
 
     Those in `plain` slots are known to be safe already.
     """
-    sizes = [[region.nbytes for region in take.regions] for take in (first, second)]
+    sizes = [[region.nbytes for region in take.fixed] for take in (first, second)]
     if list(first.kernels) != list(second.kernels) or sizes[0] != sizes[1]:
         raise Obstacle("the kernels that it launches depend on where its arrays lie")
     by_shift: dict[int, list[int]] = {}
-    for index, (before, after) in enumerate(zip(first.regions, second.regions, strict=True)):
+    for index, (before, after) in enumerate(zip(first.fixed, second.fixed, strict=True)):
         if before.start == after.start:
             raise Obstacle("XLA puts its scratch at one address every time, so pointers to it cannot be found")
         by_shift.setdefault(after.start - before.start, []).append(index)
     patches = []
     for index, (here, there) in enumerate(zip(first.kernels, second.kernels, strict=True)):
         for position, (old, new) in enumerate(zip(_words(here), _words(there), strict=True)):
-            owner = _owner(old, first.regions, by_shift.get(new - old, ()))
+            owner = first.block_of(old) if first.pooled and second.block_of(new) is not None else None
+            if owner is None:
+                owner = _owner(old, first.regions, by_shift.get(new - old, ()))
             if owner is not None:
                 patches.append(Patch(index, position * _WORD.size, owner, old - first.regions[owner].start))
             elif Slot(here.function, position) in plain:
