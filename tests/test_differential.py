@@ -96,6 +96,7 @@ def test_a_sample_passes_compute_sanitizer():
         pytest.skip("needs compute-sanitizer")
     # Without a pool each array is an allocation of its own, so an overrun is seen.
     code = f"""
+import faulthandler; faulthandler.dump_traceback_later(120, exit=True)
 import cupy as cp, jax, jaxbridge as jb
 from programs import PROGRAMS
 
@@ -109,5 +110,5 @@ print("replays", jb.stats()["replays"])
     command = [sanitizer, "--error-exitcode=9", "--report-api-errors=no", sys.executable, "-c", code]
     benchmarks = pathlib.Path(sys.modules["programs"].__file__).parent
     done = subprocess.run(command, cwd=benchmarks, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-9000:]
     assert f"replays {3 * len(SANITIZED)}" in done.stdout
