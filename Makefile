@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+SOAK_ARGS ?=
 
 # 13 or 12 where an NVIDIA driver is installed, else empty. `make CUDA=` stays on the CPU.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p' | awk '$$1 >= 12 {print ($$1 > 12 ? 13 : 12)}')
@@ -19,7 +20,7 @@ READY := $(VENV)/.installed
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test lint bench gpu soak clean
 
 demo: $(READY)
 	$(RUN) examples/mala.py
@@ -38,12 +39,16 @@ bench: $(READY)
 gpu: $(READY)
 	$(RUN) -m pytest --no-skips $(PYTEST_ARGS)
 	$(RUN) benchmarks/run.py --on gpu cpu $(BENCH_ARGS)
+	$(RUN) benchmarks/soak.py --on gpu $(SOAK_ARGS)
+
+soak: $(READY)
+	$(RUN) benchmarks/soak.py $(SOAK_ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info bridge/_core.c backends/_torch_calls.c
 
 # The install links to the Python sources, so only the core and new files (a folder's date) call for another.
-$(VENV)/.installed: pyproject.toml bridge/_core.pyx $(wildcard bridge/core/* backends/*.pyx) bridge bridge/_callback bridge/_replay backends staging
+$(VENV)/.installed: pyproject.toml bridge/_core.pyx $(wildcard bridge/core/* backends/*.pyx) bridge bridge/_callback bridge/_replay bridge/_selfcheck backends staging
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --editable '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@

@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 # imported below, takes over its name.
 _import_module(f"{__name__}.backends")
 
+from jaxbridge._annotation import annotate  # noqa: E402
 from jaxbridge._asarray import asarray  # noqa: E402
 from jaxbridge._backend import Backend  # noqa: E402
 from jaxbridge._callback.api import callback  # noqa: E402
@@ -17,6 +18,7 @@ from jaxbridge._from_pointer import from_pointer  # noqa: E402
 from jaxbridge._operation import Operation  # noqa: E402
 from jaxbridge._plan import Plan  # noqa: E402
 from jaxbridge._registry import backends, register_backend  # noqa: E402
+from jaxbridge._shards import from_shards, to_shards  # noqa: E402
 from jaxbridge._stats import stats  # noqa: E402
 from jaxbridge._wrap import wrap  # noqa: E402
 
@@ -25,14 +27,17 @@ __all__ = [
     "BridgeError",
     "Operation",
     "Plan",
+    "annotate",
     "asarray",
     "backends",
     "callback",
     "copyto",
     "empty",
     "from_pointer",
+    "from_shards",
     "register_backend",
     "stats",
     "synchronize",
+    "to_shards",
     "wrap",
 ]

@@ -8,6 +8,7 @@ from jaxbridge import (
     _core,
     _cuda,
     _devices,
+    _distribution,
     _dtypes,
     _failures,
     _jax_ops,
@@ -44,13 +45,15 @@ def asarray(x: Any, *, to: str, device: DeviceOption = None, copy: bool | None =
     target = _registry.by_name(to)
     _runtime.start()
     _pending.raise_failures()
-    return _failures.attempt(_SUBJECT, lambda: _convert(x, target, device, copy))
+    return _failures.attempt(_SUBJECT, lambda: convert(x, target, device, copy))
 
 
-def _convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -> Any:
+def convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None) -> Any:
     source = read_array(x)
     if source is None:
-        here = _devices.location_of(min(x.sharding.device_set, key=lambda each: each.id))
+        if device is not None or not is_jax(target):
+            _distribution.require_local(x)
+        here = _devices.location_of(_devices.first_local(x.sharding.device_set))
     else:
         here = source.buffer.device
     wanted = _devices.resolve(device, None if here == HOST else here)
@@ -84,7 +87,7 @@ def _within_jax(x: Any, device: Device | None, copy: bool | None) -> Any:
         return _jax_ops.copy(x, x.dtype) if copy else x
     if copy is False:
         raise _transfer.copy_refused(f"it is not on {device}")
-    return _jax_ops.move(x, device, may_alias=not copy)
+    return _distribution.move(x, device, may_alias=not copy)
 
 
 def into_jax(x: Any, source: Place, device: Device | None, copy: bool | None) -> Any:

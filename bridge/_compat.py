@@ -7,7 +7,6 @@ import copy
 import functools
 import gc
 import inspect
-import logging
 import operator
 import os
 import threading
@@ -23,7 +22,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbridge import _devices
+from jaxbridge import _devices, _fallbacks
 from jaxbridge._backend import HOST
 
 T = TypeVar("T")
@@ -32,8 +31,10 @@ Scope = Callable[[], AbstractContextManager[Any]]
 Watch = tuple[Callable[[], tuple[Any, ...]], tuple[Callable[[], Any], ...]]
 Signs = tuple[tuple[Callable[[], Any], Any], ...]
 
-_log = logging.getLogger("jaxbridge")
 _callers_lock = threading.Lock()
+
+fast_paths: dict[str, str | None] = {}
+"""Each that has been tried, with why it is off, or None if it is live."""
 
 # Settings that change a compilation or a call but are not part of JAX's trace context.
 _CALL_SETTINGS = ("optimization_level", "memory_fitting_level", "debug_nans", "debug_infs")
@@ -140,12 +141,16 @@ def entry_points() -> EntryPoints:
 def fast_path(name: str, probe: Callable[[], T]) -> T | None:
     """What `probe` returns, or None if it raises or fast paths are off."""
     if os.environ.get("JAXBRIDGE_FAST_PATHS") == "0":
+        fast_paths[name] = "JAXBRIDGE_FAST_PATHS is 0"
         return None
     try:
-        return probe()
+        found = probe()
     except Exception as error:
-        _log.warning("The %s fast path does not work with these versions (%r); calls are slower.", name, error)
+        fast_paths[name] = repr(error)
+        _fallbacks.warn(f"The {name} fast path does not work with these versions ({error!r}); calls are slower.")
         return None
+    fast_paths[name] = None
+    return found
 
 
 def _expect(condition: object) -> None:

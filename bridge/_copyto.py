@@ -5,16 +5,14 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from jaxbridge import _copying, _core, _driver, _dtypes, _failures, _jax_ops, _memory, _pending, _runtime, _staged
+from jaxbridge import _copying, _core, _distribution, _dtypes, _failures, _memory, _pending, _runtime, _staged
 from jaxbridge._backend import HOST, announce_write
 from jaxbridge._call import read_array
 from jaxbridge._copying import Place
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import STAGING
 from jaxbridge._errors import BridgeTypeError, BridgeValueError, naming
-from jaxbridge._transfer import UNRESOLVED
+from jaxbridge._transfer import UNRESOLVED, readable
 
 
 def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
@@ -29,6 +27,8 @@ def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
         destination = writable(dst)
     with naming("copyto: argument src"):
         source = read_array(src)
+        if source is None:
+            _distribution.require_local(src)
         shape, dtype = (src.shape, src.dtype) if source is None else (source.buffer.shape, source.buffer.dtype)
         wanted = destination.buffer.dtype
         if not _dtypes.is_numeric(dtype) or _dtypes.native(dtype) != _dtypes.native(wanted):
@@ -107,17 +107,12 @@ def _copy_parts(destination: Place, parts: list[tuple[int, Place]], start: int) 
 def _jax_parts(array: Any, start: int, count: int) -> Iterator[tuple[int, Place]]:
     """The shards that hold a range, if each is a run of the elements. Otherwise the whole, gathered."""
     shards = {0: array}
-    if len(array.sharding.device_set) > 1:
+    if _distribution.is_spread(array) and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:
         row = math.prod(array.shape[1:])
-        if array.is_fully_addressable and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:
-            shards = {(s.index[0].start or 0) * row if s.index else 0: s.data for s in array.addressable_shards}
+        shards = {(s.index[0].start or 0) * row if s.index else 0: s.data for s in array.addressable_shards}
     for first, shard in shards.items():
         if first < start + count and start < first + shard.size:
-            location = _jax_ops.location_of(shard)
-            if location is not None and (location == HOST or _driver.is_available()):
-                yield first, _copying.lent(shard, STAGING, location)
-            else:
-                yield first, Place(_core.describe_ndarray(np.asarray(shard)), STAGING)
+            yield first, readable(shard)
 
 
 def _temporary(like: Buffer) -> Buffer:

@@ -65,6 +65,11 @@ def location_of(device: Device) -> int | None:
     return int(device.local_hardware_id) if device in cuda_devices().values() else None
 
 
+def first_local(devices: Iterable[Device]) -> Device:
+    """Of this process, if any is."""
+    return min(devices, key=lambda device: (device.process_index != device.client.process_index(), device.id))
+
+
 def location_name(location: int) -> str:
     return "cpu" if location == HOST else f"cuda:{location}"
 

@@ -15,11 +15,11 @@ from jaxbridge import (
     _driver,
     _dtypes,
     _failures,
+    _fallbacks,
     _jax_ops,
     _making,
     _pending,
     _results,
-    _transfer,
 )
 from jaxbridge._backend import HOST, is_jax
 from jaxbridge._call import Argument, read_leaf
@@ -59,7 +59,8 @@ class DispatchRoute(_core.Dispatch):
         # With no array of another GPU library, JAX's own transfers can do without cuda-bindings.
         needs_driver = any(argument.location not in (None, HOST) for argument in arguments)
         has_gpu = location is not None and location != HOST and (needs_driver or _driver.is_available())
-        target = target or choose_target(arguments, options, min(self.devices, key=lambda d: d.id))
+        home = placement.device if placement.device in self.devices else _devices.first_local(self.devices)
+        target = target or choose_target(arguments, options, home)
         self.result_target = target
         _results.check_types(name, program.out_types, target)
 
@@ -87,6 +88,9 @@ class DispatchRoute(_core.Dispatch):
         lenders = [i.argument.library for i in intakes if i.action in (Action.VIEW, Action.DONATE) and not i.is_ferried]
         on_stream = list(dict.fromkeys([target.backend, *lenders] if self._lends else lenders))
         gpu = _cuda.gpu(location) if location is not None and location != HOST and (has_gpu or on_stream) else None
+        for backend in on_stream if gpu is not None else ():
+            if backend.current_stream is None:
+                _fallbacks.note(f"{name}: the host waits for the GPU, because {backend.name} does not name its stream.")
         views.reserve(len(arguments))
         super().__init__(
             function=name,
@@ -103,6 +107,12 @@ class DispatchRoute(_core.Dispatch):
             donate=self._donation,
             target=target.backend,
         )
+
+    def stand_in(self, obstacle: Exception, is_asked_for: bool = False) -> None:
+        """Calls are not replayed."""
+        self.reason = str(obstacle)
+        if not is_asked_for:
+            _fallbacks.note(f"{self.name} takes dispatch, because {obstacle}.")
 
     def _make_ferry(self, gpu: _core.Gpu, has_streams: bool) -> Ferry | None:
         ferried = {index: intake for index, intake in enumerate(self.intakes) if intake.is_ferried}
@@ -160,6 +170,10 @@ class DispatchRoute(_core.Dispatch):
             _pending.watch(self.name, outputs)
 
     def rebuild(self, buffer: _core.Buffer) -> Any:
+        library = self.result_target.backend.name
+        _fallbacks.note(
+            f"{self.name}: results are copied, because {library} does not take the memory that they lie in."
+        )
         return _making.rebuild(self.name, buffer, self.result_target.backend)
 
     def retries(self, error: Exception, is_first: bool) -> bool:
@@ -204,8 +218,7 @@ class DispatchRoute(_core.Dispatch):
         for index, (value, wanted) in enumerate(zip(inputs, self.program.in_formats, strict=True)):
             if _has_other_layout(value, wanted):
                 with naming(self.arguments[index].subject):
-                    if not self.intakes[index].may_copy:
-                        raise _transfer.copy_refused(_RELAID.reason)
+                    self.intakes[index].permit(_RELAID)
                 mended[index] = _jax_ops.move(value, wanted)
                 _core.counters.copied_bytes += value.nbytes
         if all(new is old for new, old in zip(mended, inputs, strict=True)):

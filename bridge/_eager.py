@@ -3,6 +3,7 @@
 The function may keep or return its inputs here, so arrays are copied both ways.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from jaxbridge._options import Options
 from jaxbridge._placement import Placement, Target, choose_target
 from jaxbridge._precision import Precision
 from jaxbridge._source import Source
+
+_MISPLACED = re.compile("incompatible devices|does not match the sharding")
 
 
 def eager_reason(arguments: Sequence[Argument], *, is_compiled: bool) -> str | None:
@@ -59,6 +62,9 @@ class EagerRoute(_core.Route):
             for a in arguments
         ]
         self.fetch = fetcher(self._intakes)
+        self._places_itself = jax.sharding.get_abstract_mesh().size > 1 or any(
+            _stays_sharded(argument, options) for argument in arguments
+        )
 
     def retries(self, error: Exception, is_first: bool) -> bool:
         # The function may have changed a reference already.
@@ -72,15 +78,29 @@ class EagerRoute(_core.Route):
             intake.convert(leaf, buffer) if intake.action == Action.CONVERT else leaf
             for intake, leaf, buffer in zip(self._intakes, leaves, buffers, strict=True)
         ]
-        # With jit disabled nothing is flattened, so nothing would open a parcel.
-        args, kwargs = self._form.fill(inputs, for_jit=not jax.config.jax_disable_jit)
-        call = self._source.fn if jax.config.jax_disable_jit else self._source.jitted or self._source.compiled
         with self.precision.scope(), jax.default_device(self._device):
-            result = call(*args, **kwargs)
+            try:
+                result = self._call(inputs)
+            except ValueError as error:
+                # A jitted function says that it places itself before it runs anything.
+                if self._places_itself or jax.config.jax_disable_jit or not _MISPLACED.search(str(error)):
+                    raise
+                self._places_itself = True
+                result = self._call(inputs)
             if not is_jax(self.result_target.backend):
                 return jax.tree.map(self._hand_over, result)
         _pending.watch(self._source.name, jax.tree.leaves(result))
         return result
+
+    def _call(self, inputs: list[Any]) -> Any:
+        if self._places_itself:
+            # Only an array that comes from the host is committed to no device.
+            pairs = zip(self.arguments, inputs, strict=True)
+            inputs = [jax.device_put(np.asarray(x)) if a.role is Role.FOREIGN else x for a, x in pairs]
+        # With jit disabled nothing is flattened, so nothing would open a parcel.
+        args, kwargs = self._form.fill(inputs, for_jit=not jax.config.jax_disable_jit)
+        call = self._source.fn if jax.config.jax_disable_jit else self._source.jitted or self._source.compiled
+        return call(*args, **kwargs)
 
     def _hand_over(self, output: Any) -> Any:
         if isinstance(output, int | float | complex | np.ndarray | np.generic):

@@ -1,7 +1,6 @@
-"""The report that f.explain returns."""
+"""Working out the report that f.explain returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,54 +15,7 @@ from jaxbridge._kinds import Role
 from jaxbridge._placement import Target
 from jaxbridge._replay.checking import CheckedRoute
 from jaxbridge._replay.route import ReplayRoute
-
-
-@dataclass(frozen=True)
-class ArgumentReport:
-    """`mode` is "shared", "copied" (on its own device), "staged" (to another) or "scalar"."""
-
-    path: str
-    library: str
-    device: str
-    mode: str
-    nbytes: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class MissingHook:
-    library: str
-    hook: str
-    benefit: str
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    function: str
-    route: str
-    reason: str
-    device: str
-    precision: str
-    result_library: str
-    result_mode: str
-    result_reason: str
-    arguments: tuple[ArgumentReport, ...]
-    missing_hooks: tuple[MissingHook, ...]
-
-    def __repr__(self) -> str:
-        rows = [("argument", "library", "device", "mode", "bytes", "reason")]
-        rows += [(a.path, a.library, a.device, a.mode, f"{a.nbytes:,}", a.reason) for a in self.arguments]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(
-            [
-                f"{self.function}: {self.route} on {self.device}, {self.precision}, results in {self.result_library}",
-                f"  {self.reason}",
-                *(table if self.arguments else []),
-                f"  results are {self.result_mode}: {self.result_reason}",
-                *(f"  {m.library} could do better with {m.hook}: {m.benefit}" for m in self.missing_hooks),
-            ]
-        )
+from jaxbridge._report import ArgumentReport, MissingHook, Report
 
 
 def report(function: str, first: Any, leaves: Sequence[Any], buffers: Sequence[Any]) -> Report:
@@ -100,6 +52,8 @@ def _result_crossing(route: DispatchRoute | EagerRoute, wraps: bool) -> Crossing
     declines = f"{backend.name} cannot make arrays on given memory on {_devices.location_name(location)}"
     if not wraps and backend.allocate is None:
         return Crossing("staged", f"{declines}, so they come to the host")
+    if len(route.devices) > 1:
+        return Crossing("staged", f"each is gathered on {_devices.location_name(location)}")
     if [_devices.location_of(device) for device in route.devices] != [location]:
         return Crossing("staged", f"they are wanted on {_devices.location_name(location)}")
     if not wraps:

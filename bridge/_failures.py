@@ -2,13 +2,11 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from jax.errors import JaxRuntimeError
 
-from jaxbridge import _compat, _core, _cuda, _devices, _driver, _memory, _pending, _registry, _runtime
-from jaxbridge._backend import call_hook
+from jaxbridge import _compat, _core, _cuda, _memory, _pending, _runtime, _usage
 from jaxbridge._errors import BridgeDriverError, BridgeError, BridgeExecutionError, BridgeMemoryError
 
 T = TypeVar("T")
@@ -82,23 +80,6 @@ def _free_caches() -> None:
 
 
 def _holders() -> str:
-    lines = []
-    for gpu in _cuda.gpus_in_use():
-        with _cuda.entered(gpu):
-            free, total = _driver.call("cuMemGetInfo")
-        stats = _devices.cuda_device(gpu.ordinal).memory_stats() or {}
-        in_use, limit = stats.get("bytes_in_use", 0), stats.get("bytes_limit", total)
-        held = {f"JAX ({_gib(in_use)} in use, limit {_gib(limit)})": stats.get("pool_bytes") or in_use}
-        for backend in _registry.loaded_backends():
-            if backend.pool_bytes is not None:
-                with suppress(BridgeError, TypeError):
-                    held[backend.name] = int(call_hook(backend, "pool_bytes", gpu.ordinal))
-        held["other libraries and processes"] = max(total - free - sum(held.values()), 0)
-        holders = "; ".join(f"{name} {_gib(nbytes)}" for name, nbytes in held.items())
-        lines.append(f"cuda:{gpu.ordinal} has {_gib(free)} of {_gib(total)} free. Held by: {holders}.")
+    lines = [str(_usage.of(gpu)) for gpu in _cuda.gpus_in_use()]
     remedy = "Drop arrays, free a library's cached blocks, or change XLA_CLIENT_MEM_FRACTION."
     return "\n".join([*lines, remedy if lines else "Drop arrays, or use smaller ones."])
-
-
-def _gib(nbytes: int) -> str:
-    return f"{nbytes / (1 << 30):.2f} GiB"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxbridge import _core, _devices, _dtypes, _jax_ops, _memory, _staged, _transfer
+from jaxbridge import _core, _devices, _distribution, _dtypes, _fallbacks, _jax_ops, _memory, _staged, _transfer
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument
 from jaxbridge._copying import Place
@@ -69,6 +69,9 @@ class Intake:
             self.action = Action.CONVERT if self.action == Action.DONATE else self.action
         elif argument.is_resolved and self._fixed is None:
             self._fixed = Crossing("copied", _transfer.UNRESOLVED)
+        if self.is_ferried:
+            # The core carries it without asking.
+            self.permit(self.crossing(None))
 
     def _decide(self) -> tuple[Action, Crossing | None]:
         """The action, and the crossing if it does not depend on an array's strides and address."""
@@ -92,6 +95,8 @@ class Intake:
         if locations != {argument.location}:
             # A result may take over what is donated, and must not lie in the ferry's memory.
             return Action.VIEW if self.is_ferried and not self.donated else Action.CONVERT, self._staging()
+        if (count := len(self._destination.device_set)) > 1:
+            return Action.CONVERT, Crossing("copied", f"it is distributed over {count} devices")
         if self._device is None:
             return Action.CONVERT, Crossing("copied", "JAX must own the arrays of this call")
         if not _dtypes.crosses_dlpack(argument.dtype):
@@ -123,7 +128,7 @@ class Intake:
     def slot(self, views: _core.ViewCache) -> _core.Slot:
         if self.action == Action.VIEW:
             table = views.table(self.argument.shape, self._dtype, self._device)
-            return _core.Slot(self.action, self.copy, table, self._must_copy, self.may_copy)
+            return _core.Slot(self.action, self.copy, table, self._must_copy)
         return _core.Slot(self.action, self._keep_number if self.action == Action.SCALAR else self.convert)
 
     def model_on(self, ordinal: int) -> Buffer:
@@ -132,36 +137,39 @@ class Intake:
 
     def request(self, buffer: Buffer) -> _staged.Request:
         with naming(self.argument.subject):
-            self._permit(self.crossing(buffer))
+            self.permit(self.crossing(buffer))
         return _staged.request(self.argument.subject, Place(buffer, self.argument.library), self.is_ferried)
 
     def accept_resolved(self, buffer: Buffer) -> None:
         with naming(self.argument.subject):
-            self._permit(self.crossing(buffer))
+            self.permit(self.crossing(buffer))
         _core.counters.copied_bytes += buffer.nbytes
 
     def copy(self, leaf: Any, buffer: Buffer, crossing: Crossing | None = None) -> Buffer:
         """A private copy that XLA can be shown."""
         with naming(self.argument.subject):
-            self._permit(crossing or self.crossing(buffer))
+            self.permit(crossing or self.crossing(buffer))
             return _transfer.contiguous(leaf, buffer, self.argument.library, self._dtype)
 
     def convert(self, leaf: Any, buffer: Buffer | None, crossing: Crossing | None = None) -> Any:
         """A JAX array that the program can take, and that shares no foreign memory."""
         crossing = crossing or self.crossing(buffer)
         with naming(self.argument.subject):
-            self._permit(crossing)
+            self.permit(crossing)
             if buffer is not None:
                 backend = STAGING if self.is_ferried else self.argument.library
                 return _transfer.to_jax(leaf, buffer, backend, self._destination, self._dtype)
-        if crossing.mode == "copied" or self._dtype != leaf.dtype:
-            leaf = _jax_ops.copy(leaf, self._dtype)
-        # JAX deletes a donated array, and a second name for its memory would hide that from the caller.
-        return _jax_ops.move(leaf, self._destination, may_alias=not self.donated or crossing.mode == "copied")
+            if crossing.mode == "copied" or self._dtype != leaf.dtype:
+                leaf = _jax_ops.copy(leaf, self._dtype)
+            # JAX deletes a donated array, and a second name for its memory would hide that from the caller.
+            return _distribution.move(leaf, self._destination, may_alias=not self.donated or crossing.mode == "copied")
 
-    def _permit(self, crossing: Crossing) -> None:
-        if not self.may_copy and crossing.mode in ("copied", "staged"):
-            raise _transfer.copy_refused(crossing.reason)
+    def permit(self, crossing: Crossing) -> None:
+        if crossing.mode in ("copied", "staged"):
+            if not self.may_copy:
+                raise _transfer.copy_refused(crossing.reason)
+            if _fallbacks.is_heard() and not (self.always_copies or self.argument.is_numpy_scalar):
+                _fallbacks.note(f"{self.argument.subject} is {crossing.mode}, because {crossing.reason}.")
 
     def _keep_number(self, number: Any, buffer: None) -> Any:
         """None for an integer too large to send, which the call itself then reports."""

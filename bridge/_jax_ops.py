@@ -39,7 +39,7 @@ def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
     """A JAX array on other devices, or in another layout."""
     if isinstance(destination, jax.Device):
         destination = jax.sharding.make_single_device_sharding(destination)
-    with _verbatim():
+    with verbatim():
         result = jax.device_put(array, destination, may_alias=may_alias)
     if result.sharding != array.sharding:
         source = _devices.sole_device(array.sharding)
@@ -48,20 +48,20 @@ def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
 
 
 def put(host: np.ndarray, destination: Destination) -> Any:
-    with _verbatim():
+    with verbatim():
         return jax.device_put(host, destination)
 
 
 def copy(array: Any, dtype: Any) -> Any:
     """A copy made on XLA's compute stream, the only one of its streams that we order."""
-    with _verbatim():
+    with verbatim():
         result = _copy_as(array, dtype)
     counters.copied_bytes += result.nbytes
     return result
 
 
 def empty_bytes(nbytes: int, device: _devices.Device) -> Any:
-    with _verbatim(), jax.default_device(device):
+    with verbatim(), jax.default_device(device):
         return _empty_bytes(nbytes)
 
 
@@ -84,7 +84,7 @@ def _empty_bytes(nbytes: int) -> Any:
 
 
 @contextmanager
-def _verbatim() -> Iterator[None]:
+def verbatim() -> Iterator[None]:
     """Keep the caller's JAX settings from narrowing, tracing, distributing or rejecting a plain copy."""
     with (
         jax.enable_x64(True),

@@ -40,6 +40,8 @@ NOBODY = object()
 
 _tokens = itertools.count()
 
+JITTED: Any = type(jax.jit(abs))
+
 # Only plain callables: an arbitrary object with __call__ may hold state that a static argument would freeze.
 FUNCTION_TYPES: tuple[type, ...] = (
     types.FunctionType,
@@ -48,7 +50,7 @@ FUNCTION_TYPES: tuple[type, ...] = (
     jax.custom_jvp,
     jax.custom_vjp,
     jnp.ufunc,
-    type(jax.jit(abs)),
+    JITTED,
 )
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -55,6 +55,11 @@ class Plan(Caller, _core.Computation):
 
     def __repr__(self) -> str:
         return f"<jaxbridge.Plan of {self._router.source.name}({', '.join(self._types)})>"
+
+    def __reduce__(self) -> NoReturn:
+        raise BridgeTypeError(
+            f"A plan is compiled for its process. Pickle {self._router.source.name}, and plan it there."
+        )
 
     @property
     def out_specs(self) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _cuda, _devices, _trees
+from jaxbridge import _compat, _core, _cuda, _devices, _fallbacks, _trees
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument, Call, Form
 from jaxbridge._core import FULL_ALIGNMENT
@@ -142,16 +142,31 @@ def _lower(
     """The function traced and lowered, and the precision that this took."""
     try:
         with precision.scope(), _on(device):
-            args, kwargs = call.form.fill([_compat.stand_in(spec) for spec in specs], for_jit=True)
-            traced = source.jitted.trace(*args, **kwargs)
-            with _trees.sealed():
-                return traced, traced.lower(), precision
+            return *_trace_and_lower(source, call, specs, device), precision
     except Exception as error:
         if precision is not Precision.WIDE_INTEGERS:
             _blame_ragged_list(source, call, error)
             raise
         # Parts of JAX, argmax for one, cannot handle int64 unless x64 is fully on.
-        return _lower(source, call, specs, device, Precision.WIDE)
+        widened = _lower(source, call, specs, device, Precision.WIDE)
+        _fallbacks.note(f"{source.name} runs with x64 on, because JAX cannot trace it with 64-bit integers alone.")
+        return widened
+
+
+def _trace_and_lower(source: Source, call: Call, specs: Sequence[Any], device: Device) -> tuple[Any, Any]:
+    args, kwargs = call.form.fill([_compat.stand_in(spec) for spec in specs], for_jit=True)
+    traced = source.jitted.trace(*args, **kwargs)
+    try:
+        with _trees.sealed():
+            return traced, traced.lower()
+    except ValueError:
+        here = jax.sharding.make_single_device_sharding(device)
+        is_committed = [getattr(spec, "sharding", None) == here for spec in specs]
+        if not any(is_committed):
+            raise
+    # A function that places itself, or has a sharded argument, takes no input that is committed to one device.
+    loose = [spec.update(sharding=None) if held else spec for spec, held in zip(specs, is_committed, strict=True)]
+    return _trace_and_lower(source, call, loose, device)
 
 
 def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxbridge import _compat, _core, _cuda, _devices, _driver, _failures, _precision, _registry
+from jaxbridge import _compat, _core, _cuda, _devices, _driver, _failures, _fallbacks, _precision, _registry
 from jaxbridge._backend import HOST, announce_write, is_jax
 from jaxbridge._call import Argument, Call
 from jaxbridge._destinations import Destinations, Filling
@@ -79,6 +79,7 @@ class Router:
             raise refusal(self.source.name, reason)
         target = self._target(call, setting.placement, destinations)
         eager = EagerRoute(self.source, call.form, call.arguments, *setting, self.options, reason, target)
+        _fallbacks.note(f"{self.source.name} is called through JAX, because {eager.reason}.")
         route = _filled(eager, destinations.count, destinations)
         route.announce = _announcer([], destinations)
         return route
@@ -111,7 +112,9 @@ class Router:
         except Obstacle as obstacle:
             if self.options.replay:
                 raise refusal(name, str(obstacle)) from None
-            dispatch.reason = str(obstacle)
+            dispatch.stand_in(
+                obstacle, is_asked_for=dispatch.location == HOST or self.options.replay is False or mode == "0"
+            )
             return _filled(dispatch, destinations.count, destinations)
         route: _core.Route = replay
         if mode == "check":

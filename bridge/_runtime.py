@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import jax
 
-from jaxbridge import _compat, _core
+from jaxbridge import _annotation, _compat, _core
 from jaxbridge._errors import BridgeRuntimeError
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -37,6 +37,7 @@ def start() -> None:
         with _lock:
             if not _started:
                 _start_backends()
+                _annotation.follow_environment()
                 _core.start(_compat.entry_points())
                 atexit.register(_stop)
                 _started = True

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, KeysView
 from contextlib import suppress
 from typing import Any
 
 import jax
 
 from jaxbridge._errors import BridgeTypeError, BridgeValueError, type_name
+from jaxbridge._kinds import JITTED
 from jaxbridge._trees import hide_functions
 
 Statics = tuple[tuple[int, ...], tuple[str, ...]]
@@ -16,7 +17,17 @@ Statics = tuple[tuple[int, ...], tuple[str, ...]]
 
 def is_jitted(fn: Any) -> bool:
     # A bound method forwards `trace` and `lower` to its function, without `self`.
-    return isinstance(fn, jax.stages.Wrapped) and not inspect.ismethod(fn)
+    if not isinstance(fn, jax.stages.Wrapped) or inspect.ismethod(fn):
+        return False
+    # One that JAX has unpickled has lost its attributes, and can only be called.
+    return not isinstance(fn, JITTED) or bool(vars(fn))
+
+
+def without_iterators(jit_options: dict[str, Any]) -> dict[str, Any]:
+    """Options that can be read again, and pickled."""
+    return {
+        name: tuple(value) if isinstance(value, Iterator | KeysView) else value for name, value in jit_options.items()
+    }
 
 
 def name_of(fn: Any) -> str:
@@ -46,6 +57,7 @@ class Source:
     """Exactly one of `jitted` and `compiled` is set. `fn` is what runs under a JAX transformation."""
 
     def __init__(self, fn: Any, jit_options: dict[str, Any]) -> None:
+        self.given, self.jit_options = fn, jit_options
         self.jitted: Any = None
         self.compiled: Any = None
         self.expected_types: list[Any] | None = None

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbridge import _copying, _core, _cuda, _devices, _driver, _dtypes, _jax_ops, _making, _memory
+from jaxbridge import _copying, _core, _cuda, _devices, _distribution, _driver, _dtypes, _jax_ops, _making, _memory
 from jaxbridge._backend import HOST, Backend, call_hook
 from jaxbridge._copying import Place
 from jaxbridge._core import Buffer, counters
@@ -63,6 +63,9 @@ def contiguous(array: Any, buffer: Buffer, backend: Backend, dtype: np.dtype[Any
 
 def to_jax(array: Any, buffer: Buffer, backend: Backend, destination: Destination, dtype: np.dtype[Any]) -> Any:
     """A JAX array that shares no memory with a foreign one."""
+    if _distribution.spans_processes(destination):
+        whole = to_jax(array, buffer, backend, _devices.first_local(destination.device_set), dtype)
+        return _distribution.move(whole, destination)
     if buffer.nbytes == 0:
         return _jax_ops.put(np.empty(buffer.shape, dtype), destination)
     location = _location_of(destination)
@@ -93,18 +96,41 @@ def from_jax(subject: str, array: Any, backend: Backend, location: int, *, exclu
 
     `exclusive` says that nobody else has the array, so that what is shared may be writable.
     """
+    if _distribution.is_spread(array) or not array.is_fully_addressable:
+        if location == HOST and array.is_fully_addressable and not array.is_fully_replicated:
+            return _making.make(subject, _assembled(array), backend)
+        exclusive |= not array.is_fully_replicated
+        array = _distribution.gather(array, None if location == HOST else _devices.cuda_device(location))
     here = _jax_ops.location_of(array)
     if here is not None and here != location and HOST in (here, location) and _driver.is_available():
         return _making.duplicate(subject, _copying.lent(array, STAGING, here), backend, location)
     if here != location:
         if location == HOST:
-            # NumPy gets a gathered or downloaded array that is read-only and that JAX keeps.
+            # NumPy gets an array that is read-only and that JAX keeps.
             host = np.asarray(array)
             _jax_ops.count(array, HOST)
             return _making.make(subject, _core.describe_ndarray(aligned_copy(host, host.dtype)), backend)
         array = _jax_ops.move(array, _devices.cuda_device(location), may_alias=exclusive)
         exclusive = True
     return _making.make(subject, _copying.lent(array, backend, location, exclusive).buffer, backend)
+
+
+def readable(array: Any) -> Place:
+    """A JAX array's memory, for a copy to read; or its values on the host, if DLPack cannot show it."""
+    location = _jax_ops.location_of(array)
+    if location is not None and (location == HOST or _driver.is_available()):
+        return _copying.lent(array, STAGING, location)
+    return Place(_core.describe_ndarray(np.asarray(array)), STAGING)
+
+
+def _assembled(array: Any) -> Buffer:
+    """A sharded array on the host, each part copied once."""
+    whole = _memory.host_buffer(array.shape, array.dtype, None)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0 and whole.nbytes:
+            part = _core.describe_ndarray(_memory.as_ndarray(whole)[shard.index])
+            _copying.copy(Place(part, STAGING), readable(shard.data))
+    return whole
 
 
 def _location_of(destination: Destination) -> int | None:

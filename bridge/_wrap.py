@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
 import jax
 
-from jaxbridge import _compat, _core, _devices, _registry
+from jaxbridge import _compat, _core, _devices, _pickling, _registry
 from jaxbridge._call import examine
 from jaxbridge._caller import Caller
 from jaxbridge._errors import BridgeRuntimeError
-from jaxbridge._explain import Report, report
+from jaxbridge._explain import report
 from jaxbridge._interception import InterceptedRoute
 from jaxbridge._options import Options
 from jaxbridge._plan import Plan
+from jaxbridge._report import Report
 from jaxbridge._routing import Router
-from jaxbridge._source import Source, is_jitted
+from jaxbridge._source import Source, is_jitted, without_iterators
 from jaxbridge._transformed import call_transformed
 
 
@@ -48,6 +49,15 @@ class Wrapped(Caller, _core.Function):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return _pickling.reduce(self)
+
+    def _recipe(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        return self._source.given, self._source.jit_options, vars(self._router.options)
+
+    def _follow(self, fn: Any, jit_options: dict[str, Any], options: dict[str, Any]) -> None:
+        Wrapped.__init__(self, Source(fn, jit_options), Options(**options))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """How this call would run. It compiles and records the function if need be, and reads no argument's data."""
@@ -192,7 +202,7 @@ def wrap(
         "donate_argnums": donate_argnums,
         "donate_argnames": donate_argnames,
     }
-    jit_options = {name: value for name, value in given.items() if value is not None}
+    jit_options = without_iterators({name: value for name, value in given.items() if value is not None})
 
     def unbound(fn: Any) -> Wrapped:
         if isinstance(fn, Wrapped):

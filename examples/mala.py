@@ -6,18 +6,17 @@ Hessian-vector products find the mode and the curvature there, which preconditio
 import argparse
 import sys
 import time
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from common import Function, by_hand, choose_library
 
 import jaxbridge
 
 Array = Any
-Function = Callable[..., Any]
 FEATURES, OBSERVATIONS, CHAINS, STEP_SIZE = 8, 256, 32, 1.0
 BLOCK = 20
 
@@ -32,11 +31,6 @@ def hessian_vector_product(v: Array, w: Array, x: Array, signs: Array) -> Array:
 
 values_and_grads = jax.jit(jax.vmap(jax.value_and_grad(log_posterior), (0, None, None)))
 hessian_products = jax.jit(jax.vmap(hessian_vector_product, (0, None, None, None)))
-
-
-def by_hand(xp: ModuleType, jitted: Function) -> Function:
-    """The recipe that jaxbridge replaces."""
-    return lambda *args: jax.tree.map(xp.from_dlpack, jitted(*map(jax.dlpack.from_dlpack, args)))
 
 
 def make_data() -> tuple[np.ndarray, np.ndarray]:
@@ -122,21 +116,6 @@ def reference_moments(x: np.ndarray, signs: np.ndarray, mode: np.ndarray, root: 
     weights = np.exp(log_weights - log_weights.max())
     mean = np.average(w, axis=0, weights=weights)
     return mean, np.sqrt(np.average((w - mean) ** 2, axis=0, weights=weights))
-
-
-def choose_library(name: str | None) -> ModuleType:
-    if name != "numpy":
-        try:
-            import cupy
-
-            cupy.cuda.runtime.getDeviceCount()
-        except (ImportError, RuntimeError):
-            if name == "cupy":
-                raise
-        else:
-            return cupy
-    jax.config.update("jax_platforms", "cpu")
-    return np
 
 
 def main() -> int:

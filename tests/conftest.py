@@ -12,7 +12,7 @@ from simulated import Simulation
 from simulated_graphs import real_releases_postponed
 
 import jaxbridge as jb
-from jaxbridge import _cuda, _memory, _registry
+from jaxbridge import _cuda, _fallbacks, _memory, _registry
 from jaxbridge._replay import route as replay_route
 
 # The tests start JAX before jaxbridge can, and their subprocesses need room on the card too.
@@ -75,6 +75,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(replay_route, "PATIENCE", 0)
     # Functions that are wrapped once for a module must choose again.
     _registry.generation[0] += 1
+    _fallbacks._told.clear()
     return name
 
 

@@ -37,9 +37,15 @@ def test_training_through_a_simulator(device):
         pytest.param("raw_kernel.py", marks=pytest.mark.gpu),
         pytest.param("torch_module.py --device cpu", marks=needs_torch),
         pytest.param("torch_module.py --device cuda", marks=[needs_torch, pytest.mark.gpu]),
+        "minimize.py --rounds 1",
+        "conjugate_gradient.py --library numpy --rounds 1",
+        pytest.param("conjugate_gradient.py --library cupy --rounds 3", marks=pytest.mark.gpu),
+        "data_parallel.py",
+        "dask_blocks.py",
+        pytest.param("dask_blocks.py --library cupy", marks=pytest.mark.gpu),
     ],
 )
-def test_foreign_code_inside_jit(command):
+def test_an_example_passes_its_own_check(command):
     script, *options = command.split()
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / script, *options], capture_output=True, text=True, timeout=300

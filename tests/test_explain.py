@@ -1,8 +1,12 @@
+import sys
+import types
+from xml.etree import ElementTree
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from libraries import floats
+from libraries import aligned, floats
 
 import jaxbridge as jb
 
@@ -49,3 +53,34 @@ def test_staging_is_reported():
 def test_explain_under_a_transformation():
     with pytest.raises(jb.BridgeError, match="transformation"):
         jax.jit(jb.wrap(jnp.negative).explain)(X)
+
+
+def crowded():
+    arrays = {f"layer<{index:03}>": aligned(X) for index in range(100)} | {"layer<077>": X[::2]}
+    return jb.wrap(lambda params: sum(x.sum() for x in params.values())).explain(arrays)
+
+
+def test_of_many_arguments_the_copied_ones_are_shown():
+    report = crowded()
+    text = str(report)
+    assert len(report.arguments) == 100 and text.count("params[") == 24
+    assert "layer<077>" in text and "and 76 more in .arguments, of which 0 are copied or staged" in text
+
+
+@pytest.mark.parametrize("columns", [56, 80, 200])
+def test_it_fits_a_terminal(monkeypatch, columns):
+    report = crowded()
+    whole = str(report)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setattr(sys, "stdout", types.SimpleNamespace(isatty=lambda: True))
+    fitted = str(report)
+    monkeypatch.undo()
+    assert max(map(len, fitted.splitlines())) <= columns
+    assert [word for word in fitted.split() if word != "reason"] == [word for word in whole.split() if word != "reason"]
+
+
+def test_a_notebook_gets_a_table():
+    page = ElementTree.fromstring(crowded()._repr_html_())
+    (bold,) = [row for row in page.iter("tr") if row.get("style")]
+    assert [cell.text for cell in bold][:5] == ["params['layer<077>']", "numpy", "cpu", "copied", "8"]
+    assert page.find("p/code").text == "<lambda>" and len(page.findall("table/tbody/tr")) == 24

@@ -16,13 +16,13 @@ from jaxbridge._callback.site import Manner
 from jaxbridge._errors import BridgeError, BridgeTypeError, BridgeValueError, naming, type_name
 from jaxbridge._kinds import is_foreign
 from jaxbridge._options import Options
-from jaxbridge._source import jit_checked, name_of
+from jaxbridge._source import jit_checked, name_of, without_iterators
 
 
 class Callback:
     """A function of another library, as a jitted JAX function. Made by `callback`."""
 
-    def __init__(self, definition: Definition, jit_options: dict[str, Any]) -> None:
+    def __init__(self, definition: Definition, jit_options: dict[str, Any], again: Callable[[], Any]) -> None:
         @functools.wraps(definition.fn, updated=())
         def traced(*args: Any, **kwargs: Any) -> Any:
             return definition(*args, **kwargs)
@@ -36,6 +36,10 @@ class Callback:
                 self.__signature__ = inspect.Signature([each for each in parameters if each.name != "out"])
         self._definition, self._jitted = definition, jit_checked(definition.manner.subject, traced, jit_options)
         self.trace, self.lower = self._jitted.trace, self._jitted.lower
+        self._again = again
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, ()
 
     def __repr__(self) -> str:
         return f"<jaxbridge.{self._definition.manner.subject}>"
@@ -101,10 +105,23 @@ def callback(
         _check(manner, manner.backend, vmap, {"jvp": jvp, "vjp": vjp})
     batched = vmap if callable(vmap) else fn if vmap == "batched" else None
     rules = [rule._definition if isinstance(rule, Callback) else rule for rule in (jvp, vjp)]
-    statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    statics = without_iterators({"static_argnums": static_argnums, "static_argnames": static_argnames})
     if not (result_specs is None or callable(result_specs)):
         result_specs = jax.tree.map(_without_data, result_specs)
-    return Callback(Definition(fn, manner, result_specs, batched, *rules), statics)
+    again = functools.partial(
+        callback,
+        fn,
+        result_specs,
+        library=library,
+        inplace=inplace,
+        pure=pure,
+        copy=copy,
+        vmap=vmap,
+        jvp=jvp,
+        vjp=vjp,
+        **statics,
+    )
+    return Callback(Definition(fn, manner, result_specs, batched, *rules), statics, again)
 
 
 def _without_data(like: Any) -> Any:

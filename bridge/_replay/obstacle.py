@@ -1,9 +1,9 @@
 """Why something takes dispatch."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jaxbridge import _fallbacks
 from jaxbridge._errors import quoted
 
 
@@ -20,5 +20,5 @@ def failures_as_obstacles() -> Iterator[None]:
         raise
     except Exception as error:
         reason = f"recording it failed ({quoted(error)})"
-        logging.getLogger("jaxbridge").warning("A function takes dispatch, because %s.", reason)
+        _fallbacks.warn(f"A function takes dispatch, because {reason}.")
         raise Obstacle(reason) from error

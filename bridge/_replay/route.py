@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxbridge import _core, _cuda, _driver, _memory, _strided, _transfer
+from jaxbridge import _core, _cuda, _driver, _fallbacks, _memory, _strided, _transfer
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import STAGING
 from jaxbridge._destinations import Destinations
@@ -48,6 +48,7 @@ class ReplayRoute(_core.Replay):
         self.dispatch, self._destinations, self._insists = dispatch, destinations, insists
         self._recorder, self._is_eager = recorder_of(dispatch.program, self._gpu), eager or insists
         self._ports: Ports | None = None
+        self._noted: set[int] = set()
         self._has_waited, self._deciding = False, threading.RLock()
         self.blame, self.rebuild = dispatch.blame, dispatch.rebuild
         super().__init__(
@@ -74,7 +75,7 @@ class ReplayRoute(_core.Replay):
             try:
                 extra = PATIENCE * (self._recorder.analyse().operations - 1)
             except Obstacle as obstacle:
-                self.dispatch.reason = str(obstacle)
+                self.dispatch.stand_in(obstacle)
         if extra > 0:
             self.patience = extra
         else:
@@ -92,7 +93,7 @@ class ReplayRoute(_core.Replay):
                 if not self.is_installed:
                     self._record(must or self._is_eager)
             except Obstacle as obstacle:
-                self.dispatch.reason = str(obstacle)
+                self.dispatch.stand_in(obstacle)
                 if self._insists:
                     raise refusal(self.dispatch.name, str(obstacle)) from None
         return self.is_installed
@@ -146,6 +147,8 @@ class ReplayRoute(_core.Replay):
         return self.dispatch.retries(error, is_first and not self._destinations.outs)
 
     def may_fall_back(self) -> bool:
+        if not self._insists:
+            _fallbacks.note(f"{self.dispatch.name} takes dispatch whenever its library's pool is full.")
         return not self._insists
 
     def record_for_capture(self, error: BridgeCaptureError) -> None:
@@ -182,12 +185,13 @@ class ReplayRoute(_core.Replay):
     def permit_copy(self, index: int, leaves: list[Any], buffers: list[Any], is_needed: bool) -> None:
         """A donated array that goes to its `out` is not copied in the sense of `copy=False`."""
         intake, count = self.dispatch.intakes[index], len(self.dispatch.intakes)
-        if not intake.may_copy:
+        if not intake.may_copy or (index not in self._noted and _fallbacks.is_heard()):
             given = [None if i.argument.sharding else b for i, b in zip(self.dispatch.intakes, buffers, strict=False)]
             crossing = self.crossings(leaves[:count], given)[index]
+            self._noted.add(index)
             if is_needed or crossing.mode == "copied":
                 with naming(intake.argument.subject):
-                    raise _transfer.copy_refused(crossing.reason)
+                    intake.permit(Crossing("copied", crossing.reason))
 
     def library_copy(self, index: int, leaf: Any, buffer: Buffer) -> Buffer | None:
         """The home library's own copy, which is quicker than ours."""

@@ -34,22 +34,24 @@ cdef class Slot:
     cdef Action action
     cdef object convert
     cdef ViewTable table
-    cdef bint must_copy, may_copy
+    cdef bint must_copy, has_copied
     cdef object number, resident
     cdef int repeats
 
-    def __init__(self, Action action, convert=None, ViewTable table=None, bint must_copy=False, bint may_copy=True):
-        self.action, self.convert, self.table = action, convert, table
-        self.must_copy, self.may_copy = must_copy, may_copy
+    def __init__(self, Action action, convert=None, ViewTable table=None, bint must_copy=False):
+        self.action, self.convert, self.table, self.must_copy = action, convert, table, must_copy
 
     cdef Buffer copy(self, leaf, Buffer buffer):
         if (
             buffer.device == HOST and buffer.dense and buffer.nbytes <= SMALL_COPY_BYTES
-            and buffer.element.native and self.may_copy and not self.must_copy
+            and buffer.element.native and self.has_copied and not self.must_copy
         ):
             tally.copied_bytes += buffer.nbytes
             return buffer.aligned_copy(buffer.pointer)
-        return self.convert(leaf, buffer)
+        # The first goes the slow way, which logs it or refuses it.
+        copy = self.convert(leaf, buffer)
+        self.has_copied = True
+        return copy
 
     cdef object scalar(self, number):
         # Sending a scalar to a GPU costs more than the rest of the call.

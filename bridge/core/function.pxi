@@ -44,6 +44,24 @@ cdef object intercept(flat, tuple kind, cls):
     return None if sketches is None else iter(sketches)
 
 
+cdef inline object run_route(Route route, list leaves, list buffers):
+    cdef bint is_first = True
+    while True:
+        try:
+            if route.fetch is not None:
+                route.fetch(buffers)
+            return route.launch(leaves, buffers)
+        except Exception as error:
+            if not route.retries(error, is_first):
+                raise
+        is_first = False
+
+
+cdef object run_annotated(caller, Route route, list leaves, list buffers):
+    with annotator(caller):
+        return run_route(route, leaves, buffers)
+
+
 cdef class Caller:
     """The per-call half of a wrapped function or a plan. A Python subclass supplies the policy methods.
 
@@ -94,16 +112,9 @@ cdef class Caller:
             jax_collect()
         if retired != NULL:
             drop_retired(NULL)
-        cdef bint is_first = True
-        while True:
-            try:
-                if route.fetch is not None:
-                    route.fetch(buffers)
-                return route.launch(leaves, buffers)
-            except Exception as error:
-                if not route.retries(error, is_first):
-                    raise
-            is_first = False
+        if annotator is not None:
+            return run_annotated(self, route, leaves, buffers)
+        return run_route(route, leaves, buffers)
 
     def _find_route(self, tuple args, dict kwargs, list leaves, list buffers):
         return self._route(args, kwargs, None, NOBODY, leaves, buffers)

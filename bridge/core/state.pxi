@@ -7,6 +7,8 @@ cdef bint started = False
 cdef bint stopped = False
 # The name of the function last launched on a GPU, for the report of a fault that surfaces later.
 cdef object latest_launch = None
+# `(caller) -> context manager` while calls are to be named in traces.
+cdef object annotator = None
 # Work that may yet fail. Python fills it in; a call only asks whether there is any.
 cdef dict unsettled = {}
 unsettled_work = unsettled
@@ -33,6 +35,12 @@ def stop():
     """At exit or in a forked child: from here on, releasing memory touches neither XLA nor the driver."""
     global started, stopped
     started, stopped = False, True
+
+
+def set_annotator(hook):
+    global annotator
+    replaced = annotator
+    annotator = hook
 
 
 def is_stopped():

@@ -1,0 +1,114 @@
+"""Between one whole JAX array and one that is spread over devices, perhaps of several processes.
+
+JAX's own `device_put` would gather, and compare the processes' copies, by way of the host.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxbridge import _dtypes, _jax_ops
+from jaxbridge._core import counters
+from jaxbridge._devices import Device
+from jaxbridge._errors import BridgeValueError
+from jaxbridge._jax_ops import Destination, verbatim
+
+
+def is_spread(array: Any) -> bool:
+    return len(array.sharding.device_set) > 1
+
+
+def spans_processes(destination: Destination) -> bool:
+    return isinstance(destination, jax.sharding.Sharding) and not destination.is_fully_addressable
+
+
+def place_of(sharding: Any, device: Device) -> Any:
+    """Where one of its shards lies, as a sharding."""
+    return jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
+
+
+def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
+    """As `_jax_ops.move`, from any devices to any."""
+    devices = {destination} if isinstance(destination, jax.Device) else destination.device_set
+    if is_spread(array) and len(devices) == 1:
+        array = gather(array, *devices)
+    elif spans_processes(destination) and array.is_fully_addressable:
+        return _scatter(gather(array, None), destination, may_alias)
+    return _jax_ops.move(array, destination, may_alias)
+
+
+def require_local(array: Any) -> None:
+    """For what one process may ask alone, and must therefore not wait for the others."""
+    if not (array.is_fully_addressable or (array.is_fully_replicated and array.sharding.addressable_devices)):
+        raise BridgeValueError("parts of it belong to other processes. Take this one's with to_shards.")
+
+
+def gather(array: Any, preferred: Device | None) -> Any:
+    """The whole of it on one of its own devices, perhaps on its own memory. Every process that has a part must ask."""
+    if not array.sharding.addressable_devices:
+        raise BridgeValueError("all of it belongs to other processes. Ask for to='jax'.")
+    if not is_spread(array):
+        return array
+    if not array.is_fully_replicated:
+        own = array.sharding
+        mesh = own.mesh if isinstance(own, NamedSharding) else _line(own, array.shape)
+        with verbatim():
+            array = jax.jit(_gathered, out_shardings=NamedSharding(mesh, PartitionSpec()))(array)
+        counters.staged_bytes += array.nbytes
+    shards = array.addressable_shards
+    return next((shard for shard in shards if shard.device == preferred), shards[0]).data
+
+
+def _scatter(whole: Any, sharding: Any, may_alias: bool) -> Any:
+    """Every process has `whole`, and keeps its own parts."""
+    if not (is_replicated := sharding.is_fully_replicated):
+        _require_agreement(whole, sharding)
+    with verbatim(), jax.transfer_guard("allow"):
+        parts = [
+            _jax_ops.move(whole if is_replicated else whole[index], place_of(sharding, device), may_alias)
+            for device, index in sharding.addressable_devices_indices_map(whole.shape).items()
+        ]
+        return jax.make_array_from_single_device_arrays(whole.shape, sharding, parts, dtype=whole.dtype)
+
+
+def _require_agreement(whole: Any, sharding: Any) -> None:
+    """A process that passed its own batch as the whole would have most of it ignored."""
+    line = _line(sharding, whole.shape)
+    with verbatim(), jax.transfer_guard("allow"):
+        digest = _digest(whole if _dtypes.is_numeric(whole.dtype) else jax.random.key_data(whole))
+        copies = [jax.device_put(digest, device) for device in line.local_devices]
+        digests = jax.make_array_from_single_device_arrays(
+            (line.size,), NamedSharding(line, PartitionSpec("devices")), copies
+        )
+        seen = np.asarray(jax.jit(_gathered, out_shardings=NamedSharding(line, PartitionSpec()))(digests))
+    if (seen != seen[0]).any():
+        raise BridgeValueError(
+            "it stands for the whole of a sharded array, but the processes have passed different values. "
+            "Pass the same in each, or each one's own part through from_shards."
+        )
+
+
+def _line(sharding: Any, shape: tuple[int, ...]) -> Mesh:
+    return Mesh(list(sharding.devices_indices_map(shape)), ("devices",))
+
+
+def _gathered(array: Any) -> Any:
+    return array
+
+
+@jax.jit
+def _digest(array: Any) -> Any:
+    """A 64-bit hash of its shape and its bits."""
+    total = jnp.full(1, hash(array.shape) % 2**64, np.uint64)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag])
+    elif array.dtype.itemsize == 1:
+        array = array.astype(np.float32)
+    words = jax.lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}")).ravel().astype(np.uint64)
+    words += jnp.arange(words.size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        words = (words ^ (words >> 31)) * np.uint64(factor)
+    return total + (words ^ (words >> 31)).sum()

@@ -1,0 +1,1 @@
+"""What `python -m jaxbridge` finds out, checks and prints."""

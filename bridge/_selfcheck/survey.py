@@ -1,0 +1,99 @@
+"""The report's sections, as plain data, in the order in which they can be found out."""
+
+import dataclasses
+import os
+import platform
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+
+from jaxbridge import _compat, _cuda, _devices, _driver, _registry, _runtime, _usage
+from jaxbridge._backend import HOOKS, HOST, is_jax
+from jaxbridge._devices import Device
+from jaxbridge._errors import BridgeError, quoted
+from jaxbridge._selfcheck import packages, trials
+
+_SETTINGS = ("JAXBRIDGE_", "XLA_", "JAX_PLATFORMS", "JAX_ENABLE_X64", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING")
+_OPTIONAL = ("cupy", "torch")
+
+
+def sections() -> Iterator[tuple[str, Any]]:
+    """The last is "failures"."""
+    failures: list[str] = []
+    installed, driver = packages.installed(), packages.driver()
+    system = {"python": platform.python_version(), "platform": platform.platform(), "CUDA driver": driver}
+    yield "versions", system | installed
+    yield "settings", {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
+    yield "mismatches", packages.mismatches(installed, driver)
+    devices = _start(failures)
+    yield "devices", [{"name": _devices.names([device]), "kind": device.device_kind} for device in devices]
+    states = {name: _backend(name) for name in _registry.backends()}
+    failures += [state["error"] for state in states.values() if state["error"]]
+    yield "backends", states
+    # One CPU device stands for all.
+    tried = [device for device in devices if device.platform != "cpu" or device == _devices.device_at(HOST)]
+    ready = bool(devices) and _prepare(failures)
+    yield "fast_paths", {name: {"live": why is None, "reason": why} for name, why in _compat.fast_paths.items()}
+    yield "memory", _memory() if ready else {"gpus": [], "processes": []}
+    libraries = [backend for backend in _registry.loaded_backends() if not is_jax(backend)]
+    checks = [trials.run(b, device) for device in tried for b in libraries if trials.applies(b, device)]
+    failures += [f"{check['library']} on {check['device']}: {check['error']}" for check in checks if check["error"]]
+    unreachable = [backend.name for backend in libraries if "cpu" not in backend.platforms]
+    if unreachable and devices and driver is not None and not _devices.cuda_devices() and not _is_gpu_hidden():
+        failures.append(f"There is a GPU, but JAX cannot use it, so no array of {unreachable[0]} can be passed.")
+    yield "checks", checks
+    yield "failures", failures
+
+
+def _start(failures: list[str]) -> list[Device]:
+    try:
+        _runtime.start()
+        has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")
+        return list(dict.fromkeys([*jax.local_devices(), *(jax.local_devices(backend="cpu") if has_cpu else [])]))
+    except Exception as error:
+        failures.append(f"jaxbridge cannot start ({quoted(error)}).")
+        return []
+
+
+def _prepare(failures: list[str]) -> bool:
+    """Tries the fast paths that a first call would."""
+    try:
+        _compat.callers()
+        for ordinal in _ordinals():
+            _cuda.gpu(ordinal).compute_stream()
+    except Exception as error:
+        failures.append(f"JAX cannot run a program ({quoted(error)}).")
+        return False
+    return True
+
+
+def _ordinals() -> list[int]:
+    return list(gpus) if (gpus := _devices.cuda_devices()) and _driver.is_available() else []
+
+
+def _is_gpu_hidden() -> bool:
+    return jax.config.jax_platforms == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def _backend(name: str) -> dict[str, Any]:
+    absent: dict[str, Any] = {"state": "not installed", "platforms": [], "hooks": [], "error": None}
+    if name in _OPTIONAL and find_spec(name) is None:
+        return absent
+    try:
+        backend = _registry.by_name(name)
+    except BridgeError as error:
+        return absent | {"state": "broken", "error": str(error)}
+    state = "ready" if "cpu" in backend.platforms or _has_gpu() else "no GPU"
+    hooks = [hook for hook in HOOKS if getattr(backend, hook) not in (None, False)]
+    return absent | {"state": state, "platforms": list(backend.platforms), "hooks": hooks}
+
+
+def _has_gpu() -> bool:
+    return _compat.backends_started() and bool(_devices.cuda_devices())
+
+
+def _memory() -> dict[str, Any]:
+    gpus = [dataclasses.asdict(_usage.of(_cuda.gpu(ordinal))) for ordinal in _ordinals()]
+    return {"gpus": gpus, "processes": packages.gpu_processes()}
