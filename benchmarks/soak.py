@@ -21,6 +21,7 @@ import soak_calls
 from soak_calls import Function, Outcome, World
 
 import jaxbridge
+from jaxbridge._selfcheck.packages import gpu_processes
 
 THREADS, FUNCTIONS, STAGES, IN_FLIGHT = 8, 12, 10, 6
 CALLS_PER_FUNCTION, CALLS_PER_COLLECTION = 1000, 2000
@@ -65,6 +66,9 @@ class Soak:
             # Each thread's arena keeps what it has freed.
             ctypes.CDLL(None).malloc_trim(0)
         used = memory.usage(self.world.machine)
+        # Where the driver tells processes apart, others on the card do not count.
+        if own := [process["bytes"] for process in gpu_processes() if process["pid"] == os.getpid()]:
+            used["card"] = sum(own) / memory.MIB
         if self.world.machine.is_gpu and self.world.torch is not None:
             used["torch's pool"] = self.world.torch.cuda.memory_allocated() / memory.MIB
         return used

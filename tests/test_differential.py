@@ -107,7 +107,9 @@ for name in {SANITIZED}:
     jb.synchronize()
 print("replays", jb.stats()["replays"])
 """
-    command = [sanitizer, "--error-exitcode=9", "--report-api-errors=no", sys.executable, "-c", code]
+    # Following the compilers that XLA starts can crash the sanitizer itself, and its target then waits for ever.
+    options = ["--target-processes=application-only", "--error-exitcode=9", "--report-api-errors=no"]
+    command = [sanitizer, *options, sys.executable, "-c", code]
     benchmarks = pathlib.Path(sys.modules["programs"].__file__).parent
     done = subprocess.run(command, cwd=benchmarks, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-9000:]
