@@ -20,7 +20,7 @@ READY := $(VENV)/.installed
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: demo test lint bench gpu soak clean
+.PHONY: demo test lint bench gpu soak docs clean
 
 demo: $(READY)
 	$(RUN) examples/mala.py
@@ -43,6 +43,9 @@ gpu: $(READY)
 
 soak: $(READY)
 	$(RUN) benchmarks/soak.py $(SOAK_ARGS)
+
+docs: $(READY)
+	$(RUN) docs/make_api.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info bridge/_core.c backends/_torch_calls.c

@@ -1,4 +1,4 @@
-"""Random calls from many threads, each result checked. Exits with 1 on a wrong value, a hang or growing memory."""
+"""Random calls from many threads, each result checked. Exits with 1 on a wrong value, a hang or a leak."""
 
 import argparse
 import ctypes
@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -35,15 +36,21 @@ class Soak:
         self.rngs = [random.Random(f"{seed} {thread}") for thread in range(THREADS)]
         self.functions: list[Function] = [soak_calls.new_function(world, self.rngs[0]) for _ in range(FUNCTIONS)]
         self.faults: list[str] = []
+        self.discarded: list[tuple[str, weakref.ref[object]]] = []
         self.checked, self.made, self._lock = 0, FUNCTIONS, threading.Lock()
+
+    def replace(self, index: int, new: Function) -> None:
+        with self._lock:
+            old, self.functions[index] = self.functions[index], new
+            self.discarded.append((old.kind, weakref.ref(old.wrapped)))
+            self.made += 1
 
     def work(self, rng: random.Random, calls: int) -> None:
         waiting: list[Outcome] = []
         for left in reversed(range(calls)):
             index = rng.randrange(FUNCTIONS)
             if rng.randrange(CALLS_PER_FUNCTION) == 0:
-                self.functions[index] = soak_calls.new_function(self.world, rng)
-                self.made += 1
+                self.replace(index, soak_calls.new_function(self.world, rng))
             if rng.randrange(CALLS_PER_COLLECTION) == 0:
                 gc.collect()
             try:
@@ -62,6 +69,7 @@ class Soak:
         list(threads.map(self.work, self.rngs, [len(range(thread, calls, THREADS)) for thread in range(THREADS)]))
         jaxbridge.synchronize()
         gc.collect()
+        self.faults += [f"a discarded {kind} function is still alive" for kind, alive in self.discarded if alive()]
         with suppress(AttributeError):
             # Each thread's arena keeps what it has freed.
             ctypes.CDLL(None).malloc_trim(0)

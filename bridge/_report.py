@@ -14,8 +14,6 @@ _NARROWEST_REASON = 24
 
 @dataclass(frozen=True)
 class ArgumentReport:
-    """`mode` is "shared", "copied" (on its own device), "staged" (to another) or "scalar"."""
-
     path: str
     library: str
     device: str
@@ -41,6 +39,18 @@ class MissingHook:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """How a call would run. Print it, or show it in a notebook.
+
+    Attributes:
+        function: The function's name.
+        route, reason: "replay" or "dispatch", and why.
+        device, precision: Where the call runs, and how wide.
+        result_library, result_mode, result_reason: Whose the results are, how they cross, and why.
+        arguments: For each, its `path`, `library`, `device`, `mode`, `nbytes` and `reason`. The mode is "shared",
+            "copied" (on its own device), "staged" (to another) or "scalar".
+        missing_hooks: For each that would make this call quicker, its `library`, `hook` and `benefit`.
+    """
+
     function: str
     route: str
     reason: str

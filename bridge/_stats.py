@@ -9,16 +9,17 @@ _NAMES = ("calls", "replays", "compiles", "recordings", "copied_bytes", "staged_
 def stats() -> dict[str, int]:
     """A snapshot of the counters, which start at zero with the process.
 
-    calls: calls of wrapped functions, outside JAX transformations.
-    replays: those of them that launched a recording.
-    compiles: programs asked of JAX, which may have had them cached.
-    recordings: programs recorded for replay, each of which is compiled once more.
-    copied_bytes: bytes copied on an array's own device.
-    staged_bytes: bytes moved between devices, or between the host and a device.
-    views_created: JAX views made of foreign memory.
-    cached_views: views held now.
-    pinned_bytes: pinned memory that the pool holds now, results included.
-    pinned_allocations: times that the pool has pinned memory.
+    Keys:
+        calls: Calls of wrapped functions and of their derivatives, outside JAX transformations.
+        replays: Those of them that launched a recording.
+        compiles: Programs asked of JAX, which may have had them cached.
+        recordings: Programs recorded for replay, each of which is compiled once more.
+        copied_bytes: Bytes copied on an array's own device.
+        staged_bytes: Bytes moved between devices, between the host and a device, or by a copy hook.
+        views_created: JAX views made of foreign memory.
+        cached_views: Views held now.
+        pinned_bytes: Pinned memory that the pool holds now, results included.
+        pinned_allocations: Times that the pool has pinned memory.
     """
     pool = _memory.pool()
     pinned = {"pinned_bytes": pool.held_bytes, "pinned_allocations": pool.allocations}

@@ -188,9 +188,11 @@ def wrap(
         fn: A plain function, a `jax.jit` function, a `jax.stages.Compiled` or a `jax.export.Exported`.
         static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`. A function
             that has been through `jax.jit` keeps its own.
-        to: The backend that results are made in. By default, that of the arguments.
+        to: The backend that results are made in: "numpy", "cupy", "torch", "jax" or a plug-in's name. By
+            default, that of the arguments.
         device: Where to run: "cpu", "cuda", "cuda:1" or a `jax.Device`. By default, where the arrays are.
-        copy: False raises wherever an input would be copied; True never shows XLA the caller's memory.
+        copy: False raises wherever an input would be copied, scalars aside. True always copies foreign inputs, and
+            protects donated ones.
         x64: True forces 64-bit mode; False narrows as JAX does. By default the arguments' dtypes decide.
         replay: True records at the first call, and raises with the reason if it cannot. False never replays.
             By default a function on a GPU is replayed where that is sound, once it has been called enough to pay.

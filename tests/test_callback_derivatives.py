@@ -99,6 +99,16 @@ def test_torchs_autograd(name, vmap):
 
 
 @needs_torch
+@pytest.mark.parametrize("name", ["vmap of grad", "grad of vmap", "jvp of vmap"])
+def test_torchs_vmap_as_the_batched_rule(name):
+    def of_vectors(x, w):
+        assert x.ndim == 1
+        return x.sin() * w
+
+    agrees(FIRST_ORDER[name], jb.callback(of_vectors, library="torch", vmap=torch.vmap(of_vectors)))
+
+
+@needs_torch
 @pytest.mark.parametrize("name", ["grad", "jvp", "hessian"])
 @pytest.mark.parametrize("manner", ["plain", "inplace", "copy"])
 def test_torchs_autograd_in_each_manner(device, manner, name):

@@ -14,7 +14,7 @@ from libraries import run_python
 from tensors import needs_torch, torch
 
 import jaxbridge as jb
-from jaxbridge._callback.watch import FIRST_RUNS
+from jaxbridge._watch import FIRST_RUNS
 
 pytestmark = pytest.mark.route("default")
 

@@ -13,8 +13,9 @@ from libraries import FAST_PATHS
 from simulated import OWN, XLA
 
 import jaxbridge as jb
-from jaxbridge._callback import primitive, site, watch
-from jaxbridge._callback.watch import FIRST_RUNS
+from jaxbridge import _watch
+from jaxbridge._callback import primitive, site
+from jaxbridge._watch import FIRST_RUNS
 
 pytestmark = pytest.mark.route("dispatch")
 
@@ -51,7 +52,7 @@ def on_gpu(simulation, monkeypatch):
 
     monkeypatch.setattr(site.Site, "open", lambda self, device, stream: Station(self, 0, XLA))
     monkeypatch.setattr(primitive, "_check_platform", lambda *args: None)
-    monkeypatch.setattr(watch, "_restore_kernels", lambda gpu: {1: 1, 4: 4})
+    monkeypatch.setattr(_watch, "_restore_kernels", lambda gpu: {1: 1, 4: 4})
     monkeypatch.setattr(driver, "_cuLaunchKernel", launch)
     monkeypatch.setattr(driver, "_cuMemsetD8Async", fill)
     monkeypatch.setattr(driver, "_cuMemFreeAsync", free)

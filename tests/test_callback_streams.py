@@ -14,7 +14,7 @@ from stall import stalled, without_events, xla_stream
 from tensors import torch
 
 import jaxbridge as jb
-from jaxbridge._callback.watch import FIRST_RUNS
+from jaxbridge._watch import FIRST_RUNS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.route("default")]
 

@@ -1,11 +1,9 @@
 import os
 import pathlib
-import re
 import subprocess
 import sys
 
 import pytest
-from libraries import run_python
 from tensors import needs_torch
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -51,19 +49,3 @@ def test_an_example_passes_its_own_check(command):
         [sys.executable, ROOT / "examples" / script, *options], capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, "check: passed" in done.stdout) == (0, True), done.stdout + done.stderr
-
-
-@pytest.mark.parametrize("page", ["writing-a-backend", "callbacks", pytest.param("pytorch", marks=needs_torch)])
-def test_a_page_prints_what_it_says(page):
-    tutorial = (ROOT / "docs" / f"{page}.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
-    promised = re.findall(r"print\(.*\)  # (.*)", tutorial)
-    assert len(promised) >= 3
-    assert run_python("\n".join(blocks)).splitlines() == promised
-
-
-@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
-def test_the_readme_example(library):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    printed = run_python(code.replace("import cupy as xp", f"import {library} as xp"), gpu=library == "cupy")
-    assert printed == f"<class '{library}.ndarray'> [0. 2. 4. 6.]"

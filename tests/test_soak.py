@@ -1,4 +1,4 @@
-"""A short soak, and proof that it notices a wrong value and a hang."""
+"""A short soak, and proof that it notices a wrong value, a hang and a leak."""
 
 import pathlib
 import subprocess
@@ -30,3 +30,12 @@ def test_it_can_fail(replacement, patience, sign):
     sabotage = f"soak_calls.jaxbridge.wrap = lambda *args, **options: lambda x, *rest: {replacement}"
     status, output = soak("--on", "cpu", "--calls", "100", "--patience", patience, sabotage=sabotage)
     assert status == 1 and sign in output, output
+
+
+def test_it_notices_a_function_that_is_never_freed():
+    sabotage = """
+soak.CALLS_PER_FUNCTION, kept, new = 10, [], soak_calls.new_function
+soak_calls.new_function = lambda *args: kept.append(function := new(*args)) or function
+"""
+    status, output = soak("--on", "cpu", "--calls", "200", sabotage=sabotage)
+    assert status == 1 and "function is still alive" in output, output

@@ -18,10 +18,10 @@ from jaxbridge import _compat, _copyto, _core, _cuda, _dtypes, _making, _memory,
 from jaxbridge._backend import HOST, Backend, Shape, reaches
 from jaxbridge._call import read_array
 from jaxbridge._callback import nesting
-from jaxbridge._callback.watch import Watch, fill_bytes
 from jaxbridge._copying import Place
 from jaxbridge._core import Buffer, counters
 from jaxbridge._errors import BridgeBufferError, BridgeError, BridgeTypeError, BridgeValueError, naming
+from jaxbridge._watch import Watch, fill_bytes
 
 FlatFunction = Callable[[list[Any], list[Any] | None], Sequence[Any]]
 """From the arguments, and the arrays to fill if it works in place, to the results."""

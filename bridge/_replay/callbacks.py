@@ -14,7 +14,6 @@ import numpy as np
 
 from jaxbridge import _copying, _core, _memory, _protocols
 from jaxbridge._backend import Backend, call_hook
-from jaxbridge._callback.watch import POISON, fill_bytes
 from jaxbridge._copying import Place
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
 from jaxbridge._driver import RELAXED, call_raw
@@ -23,6 +22,7 @@ from jaxbridge._replay import graphs, relocation
 from jaxbridge._replay.obstacle import Obstacle
 from jaxbridge._replay.relocation import Patch, Region, Slot, Take
 from jaxbridge._replay.studio import Studio, rounded
+from jaxbridge._watch import POISON, fill_bytes
 
 # Of both signs and changed by most arithmetic, yet zero if a kernel takes them for indices.
 _SAMPLES = (0.75, -0.5, 0.25, -0.875, 0.625)
