@@ -26,31 +26,43 @@ from jaxbridge._selfcheck.packages import gpu_processes
 
 THREADS, FUNCTIONS, STAGES, IN_FLIGHT = 8, 12, 10, 6
 CALLS_PER_FUNCTION, CALLS_PER_COLLECTION = 1000, 2000
-# Between the middle of the run and its end. The live functions differ, and each holds a few MiB of code.
+# Between the middle of the run and its end. The heap fragments, and the live functions differ.
 GROWTH_LIMIT_MIB = 48
+# A pool keeps the most that each stream ever had in flight, which is a matter of chance. What is in use counts.
+RESERVED = "reserved by pools"
 
 
 class Soak:
     def __init__(self, world: World, seed: int, patience: float) -> None:
-        self.world, self.patience = world, patience
+        self.world, self.seed, self.patience = world, seed, patience
         self.rngs = [random.Random(f"{seed} {thread}") for thread in range(THREADS)]
-        self.functions: list[Function] = [soak_calls.new_function(world, self.rngs[0]) for _ in range(FUNCTIONS)]
+        self.schedules: list[random.Random] = []
+        self.functions: dict[int, Function] = {}
         self.faults: list[str] = []
         self.discarded: list[tuple[str, weakref.ref[object]]] = []
-        self.checked, self.made, self._lock = 0, FUNCTIONS, threading.Lock()
+        self.checked, self.made, self._lock = 0, 0, threading.Lock()
 
-    def replace(self, index: int, new: Function) -> None:
+    def begin_half(self) -> None:
+        """Both halves make functions of the same kinds, so that what a library loads once is loaded in the first."""
+        self.schedules = [random.Random(f"{self.seed} schedule {thread}") for thread in range(THREADS)]
+        for index in range(FUNCTIONS):
+            self.replace(index, self.schedules[0], self.rngs[0])
+
+    def replace(self, index: int, schedule: random.Random, rng: random.Random) -> None:
+        # The constant keeps the second half from repeating programs, whose leaks a cache could hide.
+        new = soak_calls.new_function(self.world, schedule, constant=rng.randint(-99, 99))
         with self._lock:
-            old, self.functions[index] = self.functions[index], new
-            self.discarded.append((old.kind, weakref.ref(old.wrapped)))
+            if old := self.functions.get(index):
+                self.discarded.append((old.kind, weakref.ref(old.wrapped)))
+            self.functions[index] = new
             self.made += 1
 
-    def work(self, rng: random.Random, calls: int) -> None:
+    def work(self, schedule: random.Random, rng: random.Random, calls: int) -> None:
         waiting: list[Outcome] = []
         for left in reversed(range(calls)):
             index = rng.randrange(FUNCTIONS)
-            if rng.randrange(CALLS_PER_FUNCTION) == 0:
-                self.replace(index, soak_calls.new_function(self.world, rng))
+            if schedule.randrange(CALLS_PER_FUNCTION) == 0:
+                self.replace(schedule.randrange(FUNCTIONS), schedule, rng)
             if rng.randrange(CALLS_PER_COLLECTION) == 0:
                 gc.collect()
             try:
@@ -66,7 +78,8 @@ class Soak:
         """Returns the memory in use afterwards."""
         # It needs no GIL, prints every thread's stack, and ends the process.
         faulthandler.dump_traceback_later(self.patience, exit=True)
-        list(threads.map(self.work, self.rngs, [len(range(thread, calls, THREADS)) for thread in range(THREADS)]))
+        shares = [len(range(thread, calls, THREADS)) for thread in range(THREADS)]
+        list(threads.map(self.work, self.schedules, self.rngs, shares))
         jaxbridge.synchronize()
         gc.collect()
         self.faults += [f"a discarded {kind} function is still alive" for kind, alive in self.discarded if alive()]
@@ -74,12 +87,17 @@ class Soak:
             # Each thread's arena keeps what it has freed.
             ctypes.CDLL(None).malloc_trim(0)
         used = memory.usage(self.world.machine)
+        return used | self.on_the_card(used["card"]) if self.world.machine.is_gpu else used
+
+    def on_the_card(self, total: float) -> dict[str, float]:
+        machine, torch = self.world.machine, self.world.torch
         # Where the driver tells processes apart, others on the card do not count.
         if own := [process["bytes"] for process in gpu_processes() if process["pid"] == os.getpid()]:
-            used["card"] = sum(own) / memory.MIB
-        if self.world.machine.is_gpu and self.world.torch is not None:
-            used["torch's pool"] = self.world.torch.cuda.memory_allocated() / memory.MIB
-        return used
+            total = sum(own) / memory.MIB
+        reserved = machine.device.memory_stats()["pool_bytes"] + machine.xp.get_default_memory_pool().total_bytes()
+        reserved = (reserved + (torch.cuda.memory_reserved() if torch else 0)) / memory.MIB
+        used = {"card": total - reserved, RESERVED: reserved}
+        return used | ({"torch's pool": torch.cuda.memory_allocated() / memory.MIB} if torch else {})
 
 
 def main() -> int:
@@ -104,12 +122,14 @@ def main() -> int:
     history, start = [], time.perf_counter()
     with ThreadPoolExecutor(THREADS) as threads:
         while len(history) < STAGES and not soak.faults:
+            if len(history) % (STAGES // 2) == 0:
+                soak.begin_half()
             history.append(soak.stage(threads, options.calls // STAGES))
             used = ", ".join(f"{where} {mib:,.0f}" for where, mib in history[-1].items())
             print(f"{soak.checked:>9,} checked  {time.perf_counter() - start:5.0f} s  MiB: {used}", flush=True)
     print(*soak.faults[:5], sep="\n", end="\n" * bool(soak.faults))
     grown = {where: mib - history[(len(history) - 1) // 2][where] for where, mib in history[-1].items()}
-    is_flat = options.values_only or max(grown.values()) <= GROWTH_LIMIT_MIB
+    is_flat = options.values_only or all(grown[where] <= GROWTH_LIMIT_MIB for where in grown.keys() - {RESERVED})
     print(f"{soak.made} functions;", ", ".join(f"{name} {count:,}" for name, count in jaxbridge.stats().items()))
     print("MiB grown in the second half:", ", ".join(f"{where} {mib:.1f}" for where, mib in grown.items()))
     passed = is_flat and not soak.faults and soak.checked == options.calls

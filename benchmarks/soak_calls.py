@@ -110,8 +110,8 @@ class Function:
     plans: dict[Any, Any] = field(default_factory=dict)
 
 
-def new_function(world: World, rng: random.Random) -> Function:
-    constant, kind = rng.randint(-99, 99), rng.choice(["axpy", "axpy", "tree", "product", "loop", "callback"])
+def new_function(world: World, rng: random.Random, constant: int) -> Function:
+    kind = rng.choice(["axpy", "axpy", "tree", "product", "loop", "callback"])
     reference = {"tree": _tree, "product": _product}.get(kind, _axpy)
     fn, replay = _loop if kind == "loop" else reference, rng.choice([None, None, False])
     if kind == "callback":

@@ -83,7 +83,7 @@ def test_a_jitted_function_that_travelled_alone_can_be_wrapped():
 
 
 def test_an_exported_function_with_its_gradient():
-    g = travelled(jb.wrap(jax.export.export(jax.jit(lambda x: (x * x).sum()))(X)))
+    g = travelled(jb.wrap(jax.export.export(jax.jit(lambda x: (x * x).sum()), platforms=["cpu"])(X)))
     NumPy().check(g(X), np.float32(30))
     Jax().check(jax.grad(g)(X), X * 2)
 

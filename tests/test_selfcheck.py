@@ -52,7 +52,10 @@ def test_a_healthy_installation():
     assert report["fast_paths"]["view"]["live"] == report["fast_paths"]["flat_call"]["live"] == FAST_PATHS
     assert [check["library"] for check in report["checks"]] == ["numpy"] + ["torch"] * bool(find_spec("torch"))
     assert all("values" in check["passed"] and check["call_us"] > 0 < check["jit_us"] for check in report["checks"])
-    assert as_text(report).endswith("Self-check passed\n") and "GPU memory\n  none" in as_text(report)
+    assert as_text(report).endswith("Self-check passed\n")
+    # The driver lists other processes' memory even while JAX is kept to the CPU.
+    assert report["memory"]["gpus"] == []
+    assert ("GPU memory\n  none" in as_text(report)) == (not report["memory"]["processes"])
 
 
 def test_broken_and_wrong_backends_fail_it(tmp_path):

@@ -35,7 +35,7 @@ def test_it_can_fail(replacement, patience, sign):
 def test_it_notices_a_function_that_is_never_freed():
     sabotage = """
 soak.CALLS_PER_FUNCTION, kept, new = 10, [], soak_calls.new_function
-soak_calls.new_function = lambda *args: kept.append(function := new(*args)) or function
+soak_calls.new_function = lambda *args, **kwargs: kept.append(function := new(*args, **kwargs)) or function
 """
     status, output = soak("--on", "cpu", "--calls", "200", sabotage=sabotage)
     assert status == 1 and "function is still alive" in output, output
