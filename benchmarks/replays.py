@@ -88,7 +88,12 @@ def call_cases(machine: Machine) -> Iterator[tuple[str, Calls, Callable[[str, An
 def control_flow_case(machine: Machine, name: str) -> tuple[str, Calls, Callable[[str, Any], None]]:
     """Only jaxbridge's function has the options: the row shows what a user gains by adding them."""
     program = PROGRAMS[name]
-    jitted, wrapped = program.jitted(), jaxbridge.wrap(jax.jit(program.fn, compiler_options=DEVICE_CONTROL_FLOW))
+
+    def fn(x: Any) -> Any:
+        # A copy of the argument would make jaxbridge turn XLA's graphs off.
+        return program.fn(x * 2)
+
+    jitted, wrapped = jax.jit(fn), jaxbridge.wrap(jax.jit(fn, compiler_options=DEVICE_CONTROL_FLOW))
     own, x = (array(program.values(0)[0]) for array in (jax.device_put, machine.xp.asarray))
     calls = {JIT: lambda: jitted(own), REPLAY: lambda: wrapped(x)}
     return f"{name} on dispatch, decided on the GPU", calls, checker(machine, jitted(own))

@@ -127,7 +127,9 @@ def main() -> int:
             history.append(soak.stage(threads, options.calls // STAGES))
             used = ", ".join(f"{where} {mib:,.0f}" for where, mib in history[-1].items())
             print(f"{soak.checked:>9,} checked  {time.perf_counter() - start:5.0f} s  MiB: {used}", flush=True)
-    print(*soak.faults[:5], sep="\n", end="\n" * bool(soak.faults))
+    # One of each kind, so that a flood of errors cannot hide a wrong value.
+    for fault in list({fault[:40]: fault for fault in soak.faults}.values())[:10]:
+        print(fault)
     grown = {where: mib - history[(len(history) - 1) // 2][where] for where, mib in history[-1].items()}
     is_flat = options.values_only or all(grown[where] <= GROWTH_LIMIT_MIB for where in grown.keys() - {RESERVED})
     print(f"{soak.made} functions;", ", ".join(f"{name} {count:,}" for name, count in jaxbridge.stats().items()))

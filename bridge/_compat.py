@@ -435,6 +435,16 @@ def blueprint(lowered: Any) -> Blueprint | None:
     )
 
 
+def compiler_options(stage: Any) -> dict[str, Any]:
+    """Those of a Lowered or a Compiled, where JAX has kept them. JAXBRIDGE_FAST_PATHS does not turn this off."""
+    try:
+        if isinstance(stage, jax.stages.Lowered):
+            return dict(stage._lowering._compiler_options_kvs)  # type: ignore[attr-defined]
+        return dict(stage._executable._unloaded_executable.compiler_options_kvs or ())
+    except AttributeError:
+        return {}
+
+
 # Replay has no public fallback: where one of the next four raises, calls take dispatch.
 
 

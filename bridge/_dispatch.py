@@ -20,6 +20,7 @@ from jaxbridge import (
     _making,
     _pending,
     _results,
+    _xla_graphs,
 )
 from jaxbridge._backend import HOST, is_jax
 from jaxbridge._call import Argument, read_leaf
@@ -75,6 +76,7 @@ class DispatchRoute(_core.Dispatch):
                 donated,
                 has_gpu,
                 lambda: program.alignment,
+                _xla_graphs.REASON if program.needs_own_memory else None,
             )
             for argument, form, donated in zip(arguments, program.in_formats, program.donated, strict=True)
         ]

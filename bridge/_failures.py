@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from jax.errors import JaxRuntimeError
 
-from jaxbridge import _compat, _core, _cuda, _memory, _pending, _runtime, _usage
+from jaxbridge import _compat, _core, _cuda, _memory, _pending, _runtime, _usage, _xla_graphs
 from jaxbridge._errors import BridgeDriverError, BridgeError, BridgeExecutionError, BridgeMemoryError
 
 T = TypeVar("T")
@@ -48,6 +48,10 @@ def should_retry(subject: str, error: Exception, may_retry: bool) -> bool:
             return True
         raise BridgeMemoryError(f"{subject}: out of memory: {error}\n{_holders()}") from error
     message = str(error) if str(error).startswith(f"{subject}:") else f"{subject}: {error}"
+    if _xla_graphs.notice(error):
+        raise BridgeExecutionError(
+            f"{message} XLA could not update a CUDA graph of its own. Call again: jaxbridge now does without them."
+        ) from error
     if isinstance(error, BridgeDriverError) or (isinstance(error, JaxRuntimeError) and "CUDA_ERROR" in message):
         raise BridgeExecutionError(f"{message} {_suspect()}") from error
     if isinstance(error, BridgeError) and message != str(error):

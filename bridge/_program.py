@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbridge import _compat, _core, _cuda, _devices, _fallbacks, _trees
+from jaxbridge import _compat, _core, _cuda, _devices, _fallbacks, _trees, _xla_graphs
 from jaxbridge._backend import HOST
 from jaxbridge._call import Argument, Call, Form
 from jaxbridge._core import FULL_ALIGNMENT
@@ -40,6 +40,8 @@ class Program:
     """A weak reference to JAX's cached trace, which jax.clear_caches() and fn.clear_cache() drop."""
     blueprint: _compat.Blueprint | None = None
     """Kept for a program on a GPU, so that it can be recorded."""
+    needs_own_memory: bool = False
+    """It must see no GPU memory but JAX's."""
 
     @property
     def devices(self) -> set[Device]:
@@ -102,8 +104,9 @@ class Programs:
         if source.compiled is not None:
             return _adopt(source, call, precision)
         specs = _specs(call, device, forced, precision)
+        types = tuple((type(spec), spec) for spec in specs)
         # A frozenset remembers its hash, which JAX cannot work out for a program that goes as Python exits.
-        key = frozenset([(call.form, tuple((type(spec), spec) for spec in specs), device, precision, config_id)])
+        key = frozenset([(call.form, types, device, precision, config_id, _xla_graphs.has_failed)])
         program = self._programs.get(key)
         if program is None or (program.lifeline is not None and program.lifeline() is None):
             _refuse_during_capture(source, call)
@@ -171,10 +174,24 @@ def _trace_and_lower(source: Source, call: Call, specs: Sequence[Any], device: D
 
 def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
     traced, lowered, precision = _lower(source, call, specs, device, precision)
-    with precision.scope(), _on(device), _trees.sealed():
-        compiled = _scope_callbacks(source, lowered, precision).compile(compiler_options_here(device.platform))
-    program = _finish(compiled, call, precision, list(traced.jaxpr.out_avals), weakref.ref(traced.jaxpr))
+    scoped, out_types = _scope_callbacks(source, lowered, precision), list(traced.jaxpr.out_avals)
+
+    def compile_with(options: dict[str, Any] | None) -> Program:
+        with precision.scope(), _on(device), _trees.sealed():
+            compiled = scoped.compile(options)
+        return _finish(compiled, call, precision, out_types, weakref.ref(traced.jaxpr))
+
+    options = compiler_options_here(device.platform)
+    program = compile_with(options)
+    if _has_unsafe_graphs(program, lowered):
+        _fallbacks.note(f"{source.name} is compiled again without XLA's CUDA graphs, which may copy an argument.")
+        program = compile_with((options or {}) | _xla_graphs.OFF)
     return program if _devices.location_of(device) == HOST else replace(program, blueprint=_compat.blueprint(lowered))
+
+
+def _has_unsafe_graphs(program: Program, stage: Any) -> bool:
+    is_on_gpu = any(_devices.location_of(device) != HOST for device in program.devices)
+    return is_on_gpu and _xla_graphs.are_unsafe(program.compiled.as_text(), _compat.compiler_options(stage))
 
 
 def compiler_options_here(platform: str) -> dict[str, Any] | None:
@@ -238,7 +255,14 @@ def _adopt(source: Source, call: Call, precision: Precision) -> Program:
                 f"{got.dtype}{list(got.shape)}. Convert the argument, or wrap the function before compiling it."
             )
     _refuse_unscoped_callbacks(source, compiled, precision)
-    return _finish(compiled, call, precision, jax.tree.leaves(compiled.out_info), None)
+    program = _finish(compiled, call, precision, jax.tree.leaves(compiled.out_info), None)
+    is_unsafe = _has_unsafe_graphs(program, compiled)
+    if is_unsafe and _xla_graphs.has_failed:
+        raise BridgeRuntimeError(
+            f"{source.name} is a Compiled, and one of XLA's CUDA graphs has failed in this process, after which "
+            "it could return old values. Wrap the jitted function instead."
+        )
+    return replace(program, needs_own_memory=is_unsafe)
 
 
 def _finish(

@@ -20,7 +20,7 @@ from libraries import aligned
 from simulated_graphs import SIGNATURES, Graphs, install_replay
 
 import jaxbridge as jb
-from jaxbridge import _compat, _core, _cuda, _devices, _driver, _memory, _runtime
+from jaxbridge import _compat, _core, _cuda, _devices, _driver, _memory, _runtime, _xla_graphs
 
 XLA, OWN = 900, 77
 Word, Out = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
@@ -237,6 +237,9 @@ class Simulation:
 
         simulated, flat_call = dataclasses.replace(real, view=view, export=export), _compat.callers().flat_call
         callers = _compat.Callers(lambda c: (call := flat_call(c)) and after_xla_stream(call), lambda compiled: None)
+        # Its programs are compiled for the CPU, whose HLO says nothing about XLA's graphs.
+        self.copies_in_graphs = False
+        monkeypatch.setattr(_xla_graphs._Search, "finds", lambda *args: self.copies_in_graphs)
         monkeypatch.setattr(_compat, "callers", lambda: callers)
         monkeypatch.setattr(_compat, "entry_points", lambda: simulated)
         monkeypatch.setattr(_compat, "xla_stream", lambda device: XLA)

@@ -1,4 +1,4 @@
-"""Reading a compiled program's HLO text, to decide whether it may be replayed. Pure functions.
+"""Deciding from a compiled program's HLO whether it may be replayed. Pure functions.
 
 A recording repeats what the GPU did and nothing else, so only what is listed here is accepted.
 """
@@ -6,14 +6,12 @@ A recording repeats what the GPU did and nothing else, so only what is listed he
 import math
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from jaxbridge._hlo import BOOKKEEPING, Instruction, UnreadableError, parse
 from jaxbridge._replay.obstacle import Obstacle
 
 CALLBACK, PURE_CALLBACK = "jaxbridge_callback", "jaxbridge_pure_callback"
 
-# These launch nothing.
-_BOOKKEEPING = frozenset({"add-dependency", "bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
 _DEVICE_WORK = """
     abs acos acosh add and asin asinh atan2 atanh bitcast-convert broadcast call cbrt ceil cholesky clamp compare
     complex concatenate convert convolution copy cosh cosine count-leading-zeros divide dot dynamic-slice
@@ -23,7 +21,7 @@ _DEVICE_WORK = """
     round-nearest-even rsqrt scaled-dot scatter select select-and-scatter shift-left shift-right-arithmetic
     shift-right-logical sign sine sinh slice sort sqrt subtract tan tanh topk transpose triangular-solve while xor
 """
-_OPCODES = _BOOKKEEPING | frozenset(_DEVICE_WORK.split())
+_OPCODES = BOOKKEEPING | frozenset(_DEVICE_WORK.split())
 _LIBRARY_CALLS = re.compile(
     r"""
     __cublas\$(gemm | triangularSolve | lt\$matmul(\$f8)?)
@@ -40,35 +38,7 @@ _LIBRARY_CALLS = re.compile(
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all", "partition-id", "replica-id")
 _HOST_TRAFFIC = ("after-all", "infeed", "outfeed", "send", "recv")
 
-_HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*\) -> .* )?\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.-]+ = (.*?[\]})]) ([a-z][\w-]*)\((.*)")
-# Names from the user's code appear here, and could pass for attributes.
-_METADATA = re.compile(r'\bmetadata=\{(?:"(?:[^"\\]|\\.)*"|[^"}])*\}')
 _ARRAY = re.compile(r"\[([^\]]*)\](?:\{([^}]*)\})?")
-
-
-class _Instruction(NamedTuple):
-    shape: str
-    opcode: str
-    rest: str
-
-    def attribute(self, pattern: str) -> str | None:
-        found = re.search(pattern, self.rest)
-        return found and found[1]
-
-    @property
-    def target(self) -> str | None:
-        return self.attribute(r'\bcustom_call_target="([^"]*)"') if self.opcode == "custom-call" else None
-
-    @property
-    def nbytes(self) -> int | None:
-        """None for a tuple."""
-        found = re.match(r"[a-z]+?(\d*)(?:e\w+)?\[([\d,]*)\]", self.shape)
-        return found and math.prod(map(int, re.findall(r"\d+", found[2]))) * -(-int(found[1] or 8) // 8)
-
-    @property
-    def launches_nothing(self) -> bool:
-        return self.opcode in _BOOKKEEPING or self.opcode == "fusion-done" or self.nbytes == 0
 
 
 @dataclass(frozen=True)
@@ -88,7 +58,10 @@ class Analysis:
 def analyse(text: str, marker: str | None = None) -> Analysis:
     """Raises Obstacle unless the program is pure device work. `marker` names a custom call that must end it."""
     header = text.partition("\n")[0]
-    computations, entry = _parse(text)
+    try:
+        computations, entry = parse(text)
+    except UnreadableError as error:
+        raise Obstacle(str(error)) from None
     instructions = [i for computation in computations.values() for i in computation]
     # Callbacks first, since they bring tokens and other consequences with them.
     for instruction in sorted(instructions, key=lambda i: i.target is None):
@@ -102,33 +75,14 @@ def analyse(text: str, marker: str | None = None) -> Analysis:
     return Analysis(operations, launches, _aliases(header), _constant_bytes(instructions), sites)
 
 
-def _site(instruction: _Instruction) -> int:
+def _site(instruction: Instruction) -> int:
     number = instruction.attribute(r"\bsite = (\d+)")
     if number is None:
         raise Obstacle("jaxbridge cannot read its HLO")
     return int(number)
 
 
-def _parse(text: str) -> tuple[dict[str, list[_Instruction]], str]:
-    computations: dict[str, list[_Instruction]] = {}
-    entry, current = None, None
-    for line in text.splitlines()[1:]:
-        if current is None:
-            if opening := _HEADER.match(line):
-                current = computations[opening[2]] = []
-                entry = opening[2] if opening[1] else entry
-        elif line.startswith("}"):
-            current = None
-        elif found := _INSTRUCTION.match(_METADATA.sub("", line)):
-            current.append(_Instruction(*found.groups()))
-        elif line.strip():
-            raise Obstacle(f"its HLO has a line that jaxbridge cannot read ({line.strip()[:60]})")
-    if entry is None or current is not None:
-        raise Obstacle("jaxbridge cannot read its HLO")
-    return computations, entry
-
-
-def _check(instruction: _Instruction) -> None:
+def _check(instruction: Instruction) -> None:
     opcode, target = instruction.opcode, instruction.target
     if target == CALLBACK:
         raise Obstacle("it holds a callback without pure=True, which must run on every call")
@@ -157,7 +111,7 @@ def _check(instruction: _Instruction) -> None:
         raise Obstacle("it has a shape that depends on the data")
 
 
-def _check_schedule(header: str, entry: list[_Instruction], marker: str) -> None:
+def _check_schedule(header: str, entry: list[Instruction], marker: str) -> None:
     work = [i for i in entry if i.opcode == "fusion-done" or not i.launches_nothing]
     if "is_scheduled=true" not in header or not work or work[-1].target != marker:
         raise Obstacle("XLA schedules some of its work after the end of the recording")
@@ -173,13 +127,13 @@ def _check_boundary(header: str) -> None:
             raise Obstacle("an argument or a result is not a plain array in C order")
 
 
-def _trips(loop: _Instruction) -> int | None:
+def _trips(loop: Instruction) -> int | None:
     # A count of zero is written as an empty object.
     count = loop.attribute(r'"known_trip_count":\{(?:"n":"?)?(\d*)"?\}')
     return None if count is None else int(count or 0)
 
 
-def _count(computations: dict[str, list[_Instruction]], name: str, unrolled: bool) -> int:
+def _count(computations: dict[str, list[Instruction]], name: str, unrolled: bool) -> int:
     total = 0
     for instruction in computations[name]:
         if instruction.opcode in ("while", "call"):
@@ -193,7 +147,7 @@ def _count(computations: dict[str, list[_Instruction]], name: str, unrolled: boo
     return total
 
 
-def _constant_bytes(instructions: list[_Instruction]) -> float:
+def _constant_bytes(instructions: list[Instruction]) -> float:
     # cuFFT reads tables of its own, of any size. With another library present, they could not be told apart.
     libraries = [i for i in instructions if (i.target or "").startswith(("cusolver", "__cublas$triangular"))]
     if not libraries and any(i.opcode == "fft" for i in instructions):

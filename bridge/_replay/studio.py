@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jaxbridge import _compat, _core, _cuda, _driver
+from jaxbridge import _compat, _core, _cuda, _driver, _xla_graphs
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
 from jaxbridge._driver import call_raw
 from jaxbridge._replay import graphs, relocation, twin
@@ -61,7 +61,7 @@ class Studio:
 
     def compile(self, module: Any, options: dict[str, Any]) -> Any:
         # A graph of XLA's own cannot be launched into a capture.
-        return _compat.compile_module(self._device, module, {**options, "xla_gpu_enable_command_buffer": ""})
+        return _compat.compile_module(self._device, module, options | _xla_graphs.OFF)
 
     @contextmanager
     def zeros(self, nbytes: int) -> Iterator[int]:
