@@ -68,16 +68,8 @@ def test_the_same_bits_as_jit(cp, counted, name):
     report = compare(cp, PROGRAMS[name])
     if name in NOT_REPLAYED:
         assert report.route == "dispatch" and NOT_REPLAYED[name] in report.reason, report.reason
-    elif name.startswith("conv") and report.route == "dispatch":
-        # XLA picks cuDNN's kernels by timing them, so what there is to record differs from run to run.
-        assert "would share" in report.reason, report.reason
     else:
         assert (report.route, counted("replays"), counted("recordings")) == ("replay", CALLS + 1, 1), report.reason
-
-
-def test_convolutions_usually_replay(cp):
-    routes = [compare(cp, program, calls=2).route for name, program in PROGRAMS.items() if name.startswith("conv")]
-    assert routes.count("replay") >= len(routes) - 1 > 0
 
 
 @pytest.mark.parametrize("name", ["cond", "while"])
