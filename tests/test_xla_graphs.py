@@ -103,9 +103,9 @@ def test_options_and_donation(monkeypatch):
 @pytest.mark.parametrize(
     "use",
     [
-        "while(%v2), condition=%negated, body=%inner",
-        "conditional(%v1, %v2, %v2), true_computation=%negated, false_computation=%inner",
-        "conditional(%v1, %v1, %v2), branch_computations={%negated, %inner}",
+        "while(%v2), condition=%idle, body=%inner",
+        "conditional(%v1, %v2, %v2), true_computation=%idle, false_computation=%inner",
+        "conditional(%v1, %v1, %v2), branch_computations={%idle, %inner}",
     ],
 )
 def test_an_argument_is_followed_into_loops_and_branches(use, index):
@@ -113,7 +113,7 @@ def test_an_argument_is_followed_into_loops_and_branches(use, index):
     inner = computation("inner", *lines, *(f"%c{at} = f32[8]{{0}} copy(%e)" for at in range(5)))
     outer = [COPY, "(f32[8]{0}, f32[8]{0}) tuple(%v1, %v0)", f"f32[8]{{0}} {use}"]
     idle = computation("idle", "%p = f32[8]{0} parameter(0)")
-    assert unsafe(*[line.replace("%negated", "%idle") for line in outer], before=inner + idle) == (index == 1)
+    assert unsafe(*outer, before=inner + idle) == (index == 1)
 
 
 @pytest.fixture(autouse=True)
