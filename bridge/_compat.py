@@ -430,19 +430,21 @@ class Blueprint(NamedTuple):
 
 
 def blueprint(lowered: Any) -> Blueprint | None:
-    return fast_path(
-        "blueprint", lambda: Blueprint(lowered.compiler_ir(), dict(lowered._lowering._compiler_options_kvs))
-    )
+    return fast_path("blueprint", lambda: Blueprint(lowered.compiler_ir(), _options_of(lowered)))
 
 
 def compiler_options(stage: Any) -> dict[str, Any]:
     """Those of a Lowered or a Compiled, where JAX has kept them. JAXBRIDGE_FAST_PATHS does not turn this off."""
     try:
-        if isinstance(stage, jax.stages.Lowered):
-            return dict(stage._lowering._compiler_options_kvs)  # type: ignore[attr-defined]
-        return dict(stage._executable._unloaded_executable.compiler_options_kvs or ())
+        return _options_of(stage)
     except AttributeError:
         return {}
+
+
+def _options_of(stage: Any) -> dict[str, Any]:
+    if isinstance(stage, jax.stages.Lowered):
+        return dict(stage._lowering._compiler_options_kvs)  # type: ignore[attr-defined]
+    return dict(stage._executable._unloaded_executable.compiler_options_kvs or ())
 
 
 # Replay has no public fallback: where one of the next four raises, calls take dispatch.

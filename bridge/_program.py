@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -38,10 +38,9 @@ class Program:
     out_types: list[Any]
     lifeline: Callable[[], object] | None
     """A weak reference to JAX's cached trace, which jax.clear_caches() and fn.clear_cache() drop."""
-    blueprint: _compat.Blueprint | None = None
+    compiler_options: dict[str, Any]
+    blueprint: _compat.Blueprint | None
     """Kept for a program on a GPU, so that it can be recorded."""
-    needs_own_memory: bool = False
-    """It must see no GPU memory but JAX's."""
 
     @property
     def devices(self) -> set[Device]:
@@ -54,14 +53,24 @@ class Program:
         return 0 if analysis is None else int(analysis.temp_size_in_bytes)
 
     @functools.cached_property
+    def text(self) -> str | None:
+        text: str | None = self.compiled.as_text()
+        return text
+
+    @functools.cached_property
+    def needs_own_memory(self) -> bool:
+        """Whether it must see no GPU memory but JAX's."""
+        is_on_gpu = any(_devices.location_of(device) != HOST for device in self.devices)
+        return is_on_gpu and _xla_graphs.are_unsafe(self.text, self.compiler_options)
+
+    @functools.cached_property
     def alignment(self) -> int:
         """What its GPU parameters need. cuDNN refuses the least that XLA allows."""
-        return FULL_ALIGNMENT if "__cudnn$" in (self.compiled.as_text() or "") else _core.GPU_ALIGNMENT_BYTES
+        return FULL_ALIGNMENT if "__cudnn$" in (self.text or "") else _core.GPU_ALIGNMENT_BYTES
 
     @functools.cached_property
     def may_have_effects(self) -> bool:
-        text = self.compiled.as_text()
-        return text is None or "side_effect=true" in text
+        return self.text is None or "side_effect=true" in self.text
 
 
 class Trace(NamedTuple):
@@ -175,28 +184,25 @@ def _trace_and_lower(source: Source, call: Call, specs: Sequence[Any], device: D
 def _compile(source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision) -> Program:
     traced, lowered, precision = _lower(source, call, specs, device, precision)
     scoped, out_types = _scope_callbacks(source, lowered, precision), list(traced.jaxpr.out_avals)
+    blueprint = None if _devices.location_of(device) == HOST else _compat.blueprint(lowered)
 
-    def compile_with(options: dict[str, Any] | None) -> Program:
+    def compile_with(added: dict[str, Any]) -> Program:
         with precision.scope(), _on(device), _trees.sealed():
-            compiled = scoped.compile(options)
-        return _finish(compiled, call, precision, out_types, weakref.ref(traced.jaxpr))
+            compiled = scoped.compile(added or None)
+        options = _compat.compiler_options(lowered) | added
+        return _finish(compiled, call, precision, out_types, weakref.ref(traced.jaxpr), options, blueprint)
 
-    options = compiler_options_here(device.platform)
-    program = compile_with(options)
-    if _has_unsafe_graphs(program, lowered):
-        _fallbacks.note(f"{source.name} is compiled again without XLA's CUDA graphs, which may copy an argument.")
-        program = compile_with((options or {}) | _xla_graphs.OFF)
-    return program if _devices.location_of(device) == HOST else replace(program, blueprint=_compat.blueprint(lowered))
-
-
-def _has_unsafe_graphs(program: Program, stage: Any) -> bool:
-    is_on_gpu = any(_devices.location_of(device) != HOST for device in program.devices)
-    return is_on_gpu and _xla_graphs.are_unsafe(program.compiled.as_text(), _compat.compiler_options(stage))
+    here = compiler_options_here(device.platform)
+    program = compile_with(here)
+    if not program.needs_own_memory:
+        return program
+    _fallbacks.note(f"{source.name} is compiled again without XLA's CUDA graphs, which may copy an argument.")
+    return compile_with(here | _xla_graphs.OFF)
 
 
-def compiler_options_here(platform: str) -> dict[str, Any] | None:
+def compiler_options_here(platform: str) -> dict[str, Any]:
     """To time kernels XLA waits until no program runs on the GPU, which inside a callback would be for ever."""
-    return {"xla_gpu_autotune_level": 0} if platform != "cpu" and _core.in_callback() else None
+    return {"xla_gpu_autotune_level": 0} if platform != "cpu" and _core.in_callback() else {}
 
 
 @contextmanager
@@ -255,14 +261,14 @@ def _adopt(source: Source, call: Call, precision: Precision) -> Program:
                 f"{got.dtype}{list(got.shape)}. Convert the argument, or wrap the function before compiling it."
             )
     _refuse_unscoped_callbacks(source, compiled, precision)
-    program = _finish(compiled, call, precision, jax.tree.leaves(compiled.out_info), None)
-    is_unsafe = _has_unsafe_graphs(program, compiled)
-    if is_unsafe and _xla_graphs.has_failed:
+    out_types, options = jax.tree.leaves(compiled.out_info), _compat.compiler_options(compiled)
+    program = _finish(compiled, call, precision, out_types, None, options, None)
+    if _xla_graphs.has_failed and program.needs_own_memory:
         raise BridgeRuntimeError(
             f"{source.name} is a Compiled, and one of XLA's CUDA graphs has failed in this process, after which "
             "it could return old values. Wrap the jitted function instead."
         )
-    return replace(program, needs_own_memory=is_unsafe)
+    return program
 
 
 def _finish(
@@ -271,6 +277,8 @@ def _finish(
     precision: Precision,
     out_types: list[Any],
     lifeline: Callable[[], object] | None,
+    options: dict[str, Any],
+    blueprint: _compat.Blueprint | None,
 ) -> Program:
     try:
         with _trees.sealed():
@@ -285,7 +293,7 @@ def _finish(
     is_wide = precision is Precision.WIDE or (precision is Precision.WIDE_INTEGERS and not _compat.wide_integers())
     if needs_scope:
         flat = functools.partial(_call_with_x64, is_wide, flat)
-    return Program(compiled, flat, precision, in_formats, donated, out_types, lifeline)
+    return Program(compiled, flat, precision, in_formats, donated, out_types, lifeline, options, blueprint)
 
 
 def _call_with_trees(compiled: Any, form: Form, *leaves: Any) -> Sequence[Any]:

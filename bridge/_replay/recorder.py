@@ -90,7 +90,7 @@ class Recorder:
 
     @_step
     def analyse(self) -> hlo.Analysis:
-        analysis = hlo.analyse(self._program.compiled.as_text())
+        analysis = hlo.analyse(self._program.text or "")
         if analysis.launches > LAUNCH_LIMIT:
             raise Obstacle(f"its loops unroll to {analysis.launches:,} launches, and the limit is {LAUNCH_LIMIT:,}")
         twin.check_signature(self._blueprint.module, [[m.shape for m in side] for side in (self.inputs, self.results)])
@@ -107,9 +107,7 @@ class Recorder:
 
     def _compile_twin(self, donors: dict[int, int]) -> Twin:
         module = twin.make_twin(self._blueprint.module, donors)
-        executable = studio.on(self._gpu).compile(
-            module, self._blueprint.options | (compiler_options_here("gpu") or {})
-        )
+        executable = studio.on(self._gpu).compile(module, self._blueprint.options | compiler_options_here("gpu"))
         analysis = hlo.analyse(executable.hlo_modules()[0].to_string(), twin.MARKER)
         fresh = [index for index, model in enumerate(self.results) if model.nbytes and index not in donors]
         if analysis.aliases != donors | {index: at for at, index in enumerate(fresh, len(self.kept))}:
