@@ -193,7 +193,7 @@ wrap, array = (jaxbridge.wrap, cupy.asarray) if sys.argv[1] == "jaxbridge" else 
 # Both contenders begin with JAX's client running.
 jax.device_put(numpy.ones(2)).block_until_ready()
 seconds = {}
-for name in ["transcendentals", "axpy", "hvp", "mlp"]:
+for name in ["transcendentals", "axpy", "hvp", "mlp", "scan"]:
     inputs = jax.block_until_ready(list(map(array, PROGRAMS[name].values(0))))
     cupy.cuda.runtime.deviceSynchronize()
     start = time.perf_counter()

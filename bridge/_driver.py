@@ -28,6 +28,7 @@ class Allocation(NamedTuple):
 
     is_pinned: bool
     ordinal: int
+    start: int
     end: int
 
 
@@ -117,4 +118,4 @@ def allocation_at(pointer: int) -> Allocation | None:
         attribute.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
     ]
     kind, ordinal, start, size = map(int, call("cuPointerGetAttributes", len(wanted), wanted, pointer))
-    return Allocation(kind == _HOST_MEMORY, ordinal, start + size) if kind else None
+    return Allocation(kind == _HOST_MEMORY, ordinal, start, start + size) if kind else None

@@ -1,7 +1,9 @@
 """Programs of every kind against plain jax.jit, with 20 calls in flight on fresh, poisoned buffers."""
 
+import dataclasses
 import pathlib
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ from programs import DEVICE_CONTROL_FLOW, PROGRAMS, Program, positive
 from stall import stalled
 
 import jaxbridge as jb
+from jaxbridge._replay import relocation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.route("default")]
 
@@ -70,6 +73,28 @@ def test_the_same_bits_as_jit(cp, counted, name):
         assert report.route == "dispatch" and NOT_REPLAYED[name] in report.reason, report.reason
     else:
         assert (report.route, counted("replays"), counted("recordings")) == ("replay", CALLS + 1, 1), report.reason
+
+
+def test_scraps_of_pointers_in_a_librarys_arguments_do_not_prevent_replay(cp, monkeypatch):
+    """They are planted, since what cuDNN and cuFFT leave in the gaps of their structs is a matter of chance."""
+    large = cp.cuda.alloc((1 << 32) + (1 << 22))
+    boundary, relocate = ((large.ptr >> 32) + 1) << 32, relocation.relocate
+
+    def route_with(scrap):
+        def planted(first, second, *rest):
+            def plant(take):
+                *others, last = take.kernels
+                arguments = last.arguments + bytes(-len(last.arguments) % 8) + struct.pack("<Q", scrap(first))
+                return take._replace(kernels=[*others, dataclasses.replace(last, arguments=arguments)])
+
+            return relocate(plant(first), plant(second), *rest)
+
+        monkeypatch.setattr(relocation, "relocate", planted)
+        return compare(cp, PROGRAMS["conv float16"], calls=2).route
+
+    assert route_with(lambda take: boundary + 9) == "replay"
+    assert route_with(lambda take: take.regions[0].start) == "replay"
+    assert route_with(lambda take: large.ptr) == "dispatch"
 
 
 @pytest.mark.parametrize("name", ["cond", "while"])

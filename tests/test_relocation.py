@@ -9,14 +9,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxbridge._replay.obstacle import Obstacle
-from jaxbridge._replay.relocation import Kernel, Meaning, Patch, Region, Slot, Take, apply, conjecture, merge, relocate
+from jaxbridge._replay.relocation import (
+    FAR,
+    Kernel,
+    Meaning,
+    Patch,
+    Region,
+    Slot,
+    Take,
+    apply,
+    conjecture,
+    looks_spliced,
+    merge,
+    relocate,
+)
 
 GPU, CONSTANT, LIBRARY, STACK = 0x3_0000_0000, 0x4_0000_0000, 0x5_0000_0000, 0x7FFC_0000_0000
 FIRST = [Region(GPU, 4096), Region(GPU + 0x2000, 64), Region(GPU + 0x10_0000, 512)]
 SECOND = [Region(GPU + 0x110, 4096), Region(GPU + 0x2210, 64), Region(GPU + 0x20_0000, 512)]
+DISTANT = [Region(region.start + 2 * FAR, region.nbytes) for region in SECOND]
+SPLICED = 0x7F0E_0000_0009
 
 
 def meaning(word):
+    if word == SPLICED:
+        return Meaning.SPLICED
     kinds = {GPU: Meaning.SHARED, CONSTANT: Meaning.CONSTANT, LIBRARY: Meaning.SHARED, STACK: Meaning.HOST}
     return kinds.get(word >> 32 << 32, Meaning.NOTHING)
 
@@ -77,6 +94,44 @@ def test_a_disguised_address_is_refused(encode):
 def test_memory_that_stays_and_is_no_constant_is_refused(address):
     with pytest.raises(Obstacle, match="would share"):
         patches(address, address)
+
+
+@pytest.mark.parametrize("address", [GPU, GPU + 4095, DISTANT[1].start + 8])
+def test_a_word_that_stays_while_its_buffer_moves_far_is_stale(address):
+    assert patches(address, address, second=DISTANT) == []
+
+
+@pytest.mark.parametrize("address", [LIBRARY, GPU + 4096])
+def test_memory_beside_a_buffer_that_moves_far_may_be_a_librarys(address):
+    with pytest.raises(Obstacle, match="would share"):
+        patches(address, address, second=DISTANT)
+
+
+@pytest.mark.parametrize("unit", [1024, 1 << 16, FAR])
+def test_a_rounded_address_is_not_taken_for_stale(unit):
+    with pytest.raises(Obstacle, match="cannot follow"):
+        patches(*(regions[0].start // unit * unit for regions in (FIRST, DISTANT)), second=DISTANT)
+
+
+@pytest.mark.parametrize(
+    ("word", "block_start", "expected"),
+    [
+        (SPLICED, 0x7F0D_FE00_0000, True),
+        (0x7F0E_0000_8000, 0x7F00_0000_0000, True),
+        (0x7F0E_0000_8000, 0x7F0E_0000_0000, False),
+        (0x7F0E_0000_0000, 0x7F0D_FE00_0000, False),
+        (0x7F0E_0020_0000, 0x7F0D_FE00_0000, False),
+        (0x7F0D_FE00_0009, 0x7F0D_FE00_0000, False),
+    ],
+)
+def test_what_looks_like_a_number_beside_half_a_pointer(word, block_start, expected):
+    assert looks_spliced(word, block_start) == expected
+
+
+def test_such_a_word_is_data_for_a_library_but_may_be_a_callbacks_array():
+    assert patches(SPLICED, SPLICED) == []
+    with pytest.raises(Obstacle, match="besides its arguments"):
+        guessed((SPLICED, SPLICED))
 
 
 def test_a_pointer_that_two_buffers_could_own_is_refused():

@@ -16,7 +16,7 @@ from jaxbridge._program import Program, compiler_options_here
 from jaxbridge._replay import callbacks, hlo, relocation, studio, twin
 from jaxbridge._replay.obstacle import Obstacle, failures_as_obstacles
 from jaxbridge._replay.recording import Recording
-from jaxbridge._replay.relocation import Take
+from jaxbridge._replay.relocation import FAR, Take
 from jaxbridge._replay.studio import rounded
 
 T = TypeVar("T")
@@ -130,10 +130,10 @@ def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, 
     plain = {slot for site in sites for slot in callbacks.audition(site, stage, gpu)}
     # In the second take each parameter moves by a distance of its own. Gaps keep an end from being a start.
     offsets = np.cumsum([0, *(rounded(model.nbytes) + FULL_ALIGNMENT for model in models)]).tolist()
-    block = cleanup.enter_context(stage.zeros(offsets.pop() + (len(models) + 1) * FULL_ALIGNMENT))
+    block = cleanup.enter_context(stage.zeros(offsets.pop() + FAR + (len(models) + 1) * FULL_ALIGNMENT))
 
-    def placed(step: int, misalignment: int) -> list[Buffer]:
-        starts = [block + offset + step * (index + 1) + misalignment for index, offset in enumerate(offsets)]
+    def placed(step: int, shift: int) -> list[Buffer]:
+        starts = [block + offset + step * (index + 1) + shift for index, offset in enumerate(offsets)]
         return [model.at(start, gpu.ordinal, None) for model, start in zip(models, starts, strict=True)]
 
     def take(parameters: list[Buffer]) -> Take:
@@ -147,7 +147,7 @@ def _film(gpu: _core.Gpu, compiled: Twin, models: Sequence[Buffer], least: int, 
         raise Obstacle("XLA's scratch buffer is not where jaxbridge expects it")
 
     def relocated(alignment: int) -> Recording:
-        second = take(placed(FULL_ALIGNMENT, alignment % FULL_ALIGNMENT))
+        second = take(placed(FULL_ALIGNMENT, FAR + alignment % FULL_ALIGNMENT))
         meaning = stage.interpreter(
             compiled.analysis.constant_bytes, relocation.merge([*first.regions, *second.regions])
         )

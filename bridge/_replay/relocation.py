@@ -14,6 +14,9 @@ from jaxbridge._replay.obstacle import Obstacle
 _WORD = struct.Struct("<Q")
 # cuSOLVER passes pointers beyond its workspace, and does not use them.
 _OVERREACH = 1 << 26
+FAR = 1 << 20
+"""More than a library rounds an address by."""
+_GPU_PAGE = 1 << 21
 
 
 class Meaning(enum.Enum):
@@ -23,6 +26,8 @@ class Meaning(enum.Enum):
     HOST = enum.auto()
     """Memory of this process that no kernel was meant to see."""
     CONSTANT = enum.auto()
+    SPLICED = enum.auto()
+    """Within reach of a kernel, but see `looks_spliced`."""
     SHARED = enum.auto()
     """Any other memory that a kernel can reach."""
 
@@ -100,6 +105,16 @@ def merge(regions: Iterable[Region]) -> list[Region]:
     return [region for _, region in sorted(merged)]
 
 
+def looks_spliced(word: int, block_start: int) -> bool:
+    """Whether a word is a small int32 beside half of an old pointer, as cuDNN and cuFFT leave in a struct's gaps.
+
+    That points just past a multiple of 4 GiB, which may lie within any large block. A library's own block is
+    small, and is noticed by the pointer to its start.
+    """
+    low = word % (1 << 32)
+    return 0 < low < _GPU_PAGE and block_start < word - low
+
+
 def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning], plain: Container[Slot] = ()) -> list[Patch]:
     """Every pointer into a region. Raises unless each other word is known to be safe as the first take has it.
 
@@ -123,7 +138,7 @@ def relocate(first: Take, second: Take, meaning: Callable[[int], Meaning], plain
                 patches.append(Patch(index, position * _WORD.size, owner, old - first.regions[owner].start))
             elif Slot(here.function, position) in plain:
                 continue
-            elif old == new and meaning(old) is Meaning.SHARED:
+            elif old == new and meaning(old) is Meaning.SHARED and not _is_left_behind(old, first, second):
                 raise Obstacle("a library gives it memory of its own, which calls on two streams would share")
             elif old != new and not _is_padding(old, new, meaning):
                 raise Obstacle("a kernel has an argument that changes in a way that jaxbridge cannot follow")
@@ -139,7 +154,9 @@ def conjecture(first: Take, second: Take, meaning: Callable[[int], Meaning]) -> 
     patches = relocate(first, second, meaning, slots)
 
     def is_outside(word: int, take: Take) -> bool:
-        return meaning(word) is Meaning.SHARED and not any(region.holds(word) for region in take.regions)
+        # An array that the function closes over can lie anywhere in a block.
+        is_reachable = meaning(word) in (Meaning.SHARED, Meaning.SPLICED)
+        return is_reachable and not any(region.holds(word) for region in take.regions)
 
     for here, there in zip(first.kernels, second.kernels, strict=True):
         for old, new in zip(_words(here), _words(there), strict=True):
@@ -168,6 +185,15 @@ def _owner(word: int, regions: Sequence[Region], moved_alike: Sequence[int]) -> 
         if owners := [index for index in moved_alike if regions[index].holds(word, margin)]:
             return owners[0] if len(owners) == 1 else None
     return None
+
+
+def _is_left_behind(word: int, first: Take, second: Take) -> bool:
+    """Whether a word that stayed points into a buffer that moved far. cuFFT's plans hold scraps of old pointers."""
+    return any(
+        abs(after.start - before.start) >= FAR and region.start <= word < region.start + region.nbytes
+        for before, after in zip(first.fixed, second.fixed, strict=True)
+        for region in (before, after)
+    )
 
 
 def _is_padding(old: int, new: int, meaning: Callable[[int], Meaning]) -> bool:

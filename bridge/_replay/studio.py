@@ -164,8 +164,9 @@ class Studio:
             if any(region.holds(word) for region in used):
                 return Meaning.SHARED
             if (found := _driver.allocation_at(word)) is not None:
-                is_constant = not found.is_pinned and found.end - word <= constant_bytes + _PADDING
-                return Meaning.CONSTANT if is_constant else Meaning.SHARED
+                if not found.is_pinned and found.end - word <= constant_bytes + _PADDING:
+                    return Meaning.CONSTANT
+                return Meaning.SPLICED if relocation.looks_spliced(word, found.start) else Meaning.SHARED
             return Meaning.HOST if is_on_host(word) else Meaning.NOTHING
 
         return meaning
