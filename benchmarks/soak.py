@@ -30,6 +30,7 @@ CALLS_PER_FUNCTION, CALLS_PER_COLLECTION = 1000, 2000
 GROWTH_LIMIT_MIB = 48
 # A pool keeps the most that each stream ever had in flight, which is a matter of chance. What is in use counts.
 RESERVED = "reserved by pools"
+M_ARENA_MAX = -8
 
 
 class Soak:
@@ -84,7 +85,7 @@ class Soak:
         gc.collect()
         self.faults += [f"a discarded {kind} function is still alive" for kind, alive in self.discarded if alive()]
         with suppress(AttributeError):
-            # Each thread's arena keeps what it has freed.
+            # The heap keeps what has been freed.
             ctypes.CDLL(None).malloc_trim(0)
         used = memory.usage(self.world.machine)
         return used | self.on_the_card(used["card"]) if self.world.machine.is_gpu else used
@@ -111,6 +112,10 @@ def main() -> int:
     if options.calls < STAGES or options.calls % STAGES or options.patience <= 0:
         parser.error(f"--calls must be a positive multiple of {STAGES}, and --patience positive")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        # With a heap for each of XLA's threads, their gaps grow by more than a leak that should be noticed.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     warnings.filterwarnings("ignore", "Some donated buffers were not usable")
     machine = machines.find(options.on) if options.on else machines.find("gpu") or machines.find("cpu")
     if machine is None:
