@@ -27,11 +27,20 @@ def cuda_device(ordinal: int) -> Device:
     devices = cuda_devices()
     if not devices:
         raise BridgeRuntimeError(
-            f"JAX has no CUDA device here. Check the driver and JAX_PLATFORMS, and {INSTALL_CUDA}."
+            f"JAX has no CUDA device here{_why_not()}. Check the driver and JAX_PLATFORMS, and {INSTALL_CUDA}."
         )
     if ordinal not in devices:
         raise BridgeValueError(f"JAX has no device cuda:{ordinal}. Its CUDA ordinals are {sorted(devices)}.")
     return devices[ordinal]
+
+
+def _why_not() -> str:
+    """JAX's own words, since the cause may be another, such as a full card."""
+    try:
+        jax.local_devices(backend="cuda")
+    except RuntimeError as error:
+        return f" ({error})"
+    return ""
 
 
 def preferred_gpu() -> int:

@@ -159,6 +159,21 @@ def test_an_interrupted_call_keeps_its_input_until_xla_is_done():
     assert printed.split() == ["True", "True"]
 
 
+def test_jaxs_reason_for_having_no_gpu_is_passed_on():
+    code = """
+        import jax, jaxbridge as jb, numpy as np
+        from jax._src import xla_bridge
+
+        jax.devices()
+        xla_bridge._backend_errors["cuda"] = "the card is full"
+        try:
+            jb.wrap(abs, device="cuda")(np.ones(1))
+        except jb.BridgeError as error:
+            print(error)
+    """
+    assert "the card is full" in run_python(code)
+
+
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 def test_jaxs_backends_may_be_restarted(library):
     code = f"""
