@@ -71,6 +71,11 @@ def rows_of(script: str, name: str, rounds: int) -> list[dict[str, Any]]:
 def without_async_dispatch(name: str) -> Machine:
     """Sets such a process up."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return as_default(name)
+
+
+def as_default(name: str) -> Machine:
+    """Makes its device JAX's default for the whole process."""
     machine = find(name)
     assert machine is not None
     jax.config.update("jax_default_device", None if machine.device == jax.devices()[0] else machine.device)

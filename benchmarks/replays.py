@@ -2,11 +2,6 @@
 
 import gc
 import itertools
-import json
-import pathlib
-import statistics
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +23,7 @@ TARGETS = {
     "32 in, 1 out": (None, 3, 30),
     "Hessian-vector product": (None, 5, None),
 }
-SLOWDOWN_LIMIT, FEW_CALLS_LIMIT = 1.05, 1.3
+SLOWDOWN_LIMIT = 1.05
 Calls = dict[str, Callable[[], Any]]
 
 
@@ -182,51 +177,3 @@ def programs_table(rows: list[dict[str, Any]]) -> Iterator[str]:
         speed_up = f"{row['speed_up'][JIT]['median']:.2f}{'' if row['met'] else ' MISSED'}"
         route = row["route"] + ("" if row["route"] == "replay" else f": {row['reason'].partition('because ')[2]}")
         yield f"| {' | '.join([row['program'], route, *times, speed_up])} |"
-
-
-_FEW_CALLS = """
-import json, sys, time
-import cupy, jax, jaxbridge, numpy
-from programs import PROGRAMS
-
-wrap, array = (jaxbridge.wrap, cupy.asarray) if sys.argv[1] == "jaxbridge" else (jax.jit, jax.device_put)
-# Both contenders begin with JAX's client running.
-jax.device_put(numpy.ones(2)).block_until_ready()
-seconds = {}
-for name in ["transcendentals", "axpy", "hvp", "mlp", "scan"]:
-    inputs = jax.block_until_ready(list(map(array, PROGRAMS[name].values(0))))
-    cupy.cuda.runtime.deviceSynchronize()
-    start = time.perf_counter()
-    function = wrap(PROGRAMS[name].fn)
-    results = jax.block_until_ready([function(*inputs) for _ in range(10)])
-    cupy.cuda.runtime.deviceSynchronize()
-    seconds[name] = time.perf_counter() - start, float(numpy.std(results[-1].tolist()))
-print(json.dumps(seconds))
-"""
-
-
-def run_few_calls(repeats: int = 3) -> list[dict[str, Any]]:
-    """Each contender has processes of its own, since XLA remembers what it has compiled and tuned."""
-
-    def run(contender: str) -> Any:
-        command = [sys.executable, "-c", _FEW_CALLS, contender]
-        return json.loads(subprocess.check_output(command, cwd=pathlib.Path(__file__).parent))
-
-    runs = [{contender: run(contender) for contender in (JIT, REPLAY)} for _ in range(repeats)]
-    rows = []
-    for index, name in enumerate(runs[0][JIT]):
-        if not all(np.isclose(run[JIT][name][1], run[REPLAY][name][1], rtol=1e-2) for run in runs):
-            raise AssertionError(f"{name} is wrong")
-        seconds = {who: statistics.median(run[who][name][0] for run in runs) for who in (JIT, REPLAY)}
-        cost, label = seconds[REPLAY] / seconds[JIT], name + (", the first in its process" if index == 0 else "")
-        rows.append({"program": label, "seconds": seconds, "ratio": cost, "met": cost <= FEW_CALLS_LIMIT})
-    return rows
-
-
-def few_calls_table(rows: list[dict[str, Any]]) -> Iterator[str]:
-    yield f"| ms for ten calls, compilation included | {JIT} | {REPLAY} | ratio | target |"
-    yield "|---|--:|--:|--:|---|"
-    for row in rows:
-        times = [f"{seconds * 1e3:,.0f}" for seconds in row["seconds"].values()]
-        goal = f"≤ {FEW_CALLS_LIMIT}{'' if row['met'] else ' MISSED'}"
-        yield f"| {' | '.join([row['program'], *times, format(row['ratio'], '.2f'), goal])} |"

@@ -1,12 +1,16 @@
-"""Measure jaxbridge's speed and memory; print tables and write JSON. Exits with 1 if a target is missed."""
+"""Measure jaxbridge's speed and memory; print tables and write JSON. Exits with 1 on a missed target or failed part."""
 
 import argparse
 import json
 import os
 import pathlib
 import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import few_calls
 import foreign_code
 import jax
 import machine as machines
@@ -15,8 +19,45 @@ import pytorch
 import replays
 import speed
 import transfers
+from machine import Machine
 
 PARTS = ["replay", "programs", "few-calls", "speed", "memory", "staging", "torch", "callbacks"]
+GPU_ONLY = {"replay", "programs", "few-calls", "staging"}
+Rows = list[dict[str, Any]]
+Part = tuple[Callable[[], Rows], Callable[[Rows], Iterator[str]]]
+
+
+def parts_for(name: str, machine: Machine, rounds: int, calls: int) -> dict[str, Part]:
+    """What measures each part that applies, and what makes its table."""
+    parts: dict[str, Part] = {
+        "replay": (partial(replays.run_calls, machine, rounds), replays.calls_table),
+        "programs": (partial(replays.run_programs, machine, rounds), replays.programs_table),
+        "few-calls": (partial(few_calls.run, name), few_calls.table),
+        "speed": (partial(speed.run, machine, rounds), partial(speed.table, machine)),
+        "memory": (partial(memory.run, machine, calls), memory.table),
+        "staging": (partial(transfers.run, machine, rounds), transfers.table),
+        "torch": (partial(pytorch.run, name, rounds), pytorch.table),
+        "callbacks": (partial(machines.rows_of, foreign_code.__file__, name, rounds), foreign_code.table),
+    }
+    return {part: parts[part] for part in PARTS if machine.is_gpu or part not in GPU_ONLY}
+
+
+def measure(part: str, steps: Part, result: dict[str, Any]) -> None:
+    """A failure is noted in the result, so that the other parts still run."""
+    run, table = steps
+    try:
+        result[part] = run()
+        if result[part]:
+            print(*table(result[part]), "", sep="\n", flush=True)
+    except Exception:
+        result["failed"][part] = traceback.format_exc()
+        print(f"{part} FAILED", result["failed"][part], sep="\n", flush=True)
+
+
+def save(report: dict[str, Any], path: pathlib.Path) -> None:
+    draft = path.with_name(path.name + ".partial")
+    draft.write_text(json.dumps(report, indent=1) + "\n")
+    draft.replace(path)
 
 
 def main() -> int:
@@ -29,6 +70,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.rounds < 2 or options.calls < 1:
         parser.error("--rounds must be at least 2, and --calls at least 1")
+    if not options.json.parent.is_dir() or (options.json.exists() and not options.json.is_file()):
+        parser.error("--json must name an ordinary file in a folder that exists")
     # The baselines start JAX before jaxbridge can.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -39,35 +82,16 @@ def main() -> int:
             if options.on:
                 parser.error("there is no GPU that both JAX and CuPy can use")
             continue
-        result = report[name] = {"machine": machine.describe(), **{part: [] for part in PARTS}}
+        result = report[name] = {"machine": machine.describe(), "failed": {}, **{part: [] for part in PARTS}}
         print(f"\n{name.upper()}: {'; '.join(f'{key} {value}' for key, value in result['machine'].items())}\n")
         with jax.default_device(None if machine.device == jax.devices()[0] else machine.device):
-            if "replay" in options.parts and machine.is_gpu:
-                result["replay"] = replays.run_calls(machine, options.rounds)
-                print(*replays.calls_table(result["replay"]), "", sep="\n", flush=True)
-            if "programs" in options.parts and machine.is_gpu:
-                result["programs"] = replays.run_programs(machine, options.rounds)
-                print(*replays.programs_table(result["programs"]), "", sep="\n", flush=True)
-            if "few-calls" in options.parts and machine.is_gpu:
-                result["few-calls"] = replays.run_few_calls()
-                print(*replays.few_calls_table(result["few-calls"]), "", sep="\n", flush=True)
-            if "speed" in options.parts:
-                result["speed"] = speed.run(machine, options.rounds)
-                print(*speed.table(machine, result["speed"]), sep="\n", flush=True)
-            if "memory" in options.parts:
-                result["memory"] = memory.run(machine, options.calls)
-                print("", *memory.table(result["memory"]), sep="\n", flush=True)
-            if "staging" in options.parts and machine.is_gpu:
-                result["staging"] = transfers.run(machine, options.rounds)
-                print("", *transfers.table(result["staging"]), sep="\n", flush=True)
-        if "torch" in options.parts and (rows := pytorch.run(name, options.rounds)):
-            result["torch"] = rows
-            print("", *pytorch.table(rows), sep="\n", flush=True)
-        if "callbacks" in options.parts:
-            result["callbacks"] = machines.rows_of(foreign_code.__file__, name, options.rounds)
-            print("", *foreign_code.table(result["callbacks"]), sep="\n", flush=True)
-    options.json.write_text(json.dumps(report, indent=1) + "\n")
-    return 0 if all(row["met"] for result in report.values() for part in PARTS for row in result[part]) else 1
+            for part, steps in parts_for(name, machine, options.rounds, options.calls).items():
+                if part in options.parts:
+                    measure(part, steps, result)
+                    # A run that is cut short keeps the parts that it has finished.
+                    save(report, options.json)
+    is_met = all(row["met"] for result in report.values() for part in PARTS for row in result[part])
+    return 0 if is_met and not any(result["failed"] for result in report.values()) else 1
 
 
 if __name__ == "__main__":
