@@ -63,7 +63,7 @@ def save(report: dict[str, Any], path: pathlib.Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on", nargs="+", choices=["gpu", "cpu"], help="default: the CPU, and a GPU if there is one")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all that apply")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="default: all that apply")
     parser.add_argument("--rounds", type=int, default=41, help="turns that each contender takes")
     parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the memory run")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("benchmark.json"))
@@ -74,6 +74,9 @@ def main() -> int:
         parser.error("--json must name an ordinary file in a folder that exists")
     # The baselines start JAX before jaxbridge can.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    need_gpu = sorted(GPU_ONLY.intersection(options.parts or ()))
+    if need_gpu and (set(options.on or ()) == {"cpu"} or machines.find("gpu") is None):
+        parser.error(f"these parts need a GPU: {', '.join(need_gpu)}")
 
     report: dict[str, Any] = {}
     for name in options.on or ["gpu", "cpu"]:
@@ -86,7 +89,7 @@ def main() -> int:
         print(f"\n{name.upper()}: {'; '.join(f'{key} {value}' for key, value in result['machine'].items())}\n")
         with jax.default_device(None if machine.device == jax.devices()[0] else machine.device):
             for part, steps in parts_for(name, machine, options.rounds, options.calls).items():
-                if part in options.parts:
+                if part in (options.parts or PARTS):
                     measure(part, steps, result)
                     # A run that is cut short keeps the parts that it has finished.
                     save(report, options.json)

@@ -59,6 +59,18 @@ def test_a_path_that_cannot_take_the_json_is_refused_before_measuring(bench, tmp
     assert "--json must name" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("arguments", ["--parts replay", "--on cpu --parts replay", "--on cpu --parts memory replay"])
+def test_a_part_that_cannot_run_is_refused_rather_than_passed(monkeypatch, tmp_path, capsys, arguments):
+    find = run.machines.find
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setattr(run.machines, "find", lambda name: None if name == "gpu" else find(name))
+    monkeypatch.setattr(run.memory, "run", lambda *_: pytest.fail("it measured"))
+    monkeypatch.setattr(sys, "argv", ["run.py", *arguments.split(), "--json", str(tmp_path / "benchmark.json")])
+    with pytest.raises(SystemExit):
+        run.main()
+    assert "these parts need a GPU: replay" in capsys.readouterr().err
+
+
 def test_ten_calls_are_timed_for_every_program():
     lines = list(few_calls.table(few_calls.run("cpu", repeats=1)))
     assert [line.split()[1].rstrip(",") for line in lines[2:]] == few_calls.NAMES
