@@ -1,6 +1,7 @@
 """The hooks that let CuPy code run inside a JAX program."""
 
 import functools
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,12 +35,19 @@ def _take_block(allocate: Any, blocks: list[tuple[Any, int]], nbytes: int) -> An
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.ptr, nbytes, memory, memory.device_id), 0)
 
 
+def _return_blocks(pool: Any, device: int) -> None:
+    with cupy.cuda.Device(device):
+        pool.free_all_blocks()
+
+
 class PrivatePool:
     """Its blocks come from the usual allocator, since freeing them to the driver would wait for the GPU."""
 
     def __init__(self, device: int) -> None:
         self._blocks: list[tuple[Any, int]] = []
         self._pool = cupy.cuda.MemoryPool(functools.partial(_take_block, cupy.cuda.get_allocator(), self._blocks))
+        # A CuPy pool that is dropped keeps its free blocks for good.
+        weakref.finalize(self, _return_blocks, self._pool, device).atexit = False
 
     def use(self) -> Any:
         return cupy.cuda.using_allocator(self._pool.malloc)

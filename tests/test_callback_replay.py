@@ -1,6 +1,7 @@
 """Which callbacks a wrapped function may record, and that it then gives the same values."""
 
 import collections
+import gc
 import itertools
 
 import jax
@@ -67,6 +68,37 @@ def test_a_pure_callback_replays_with_temporaries_of_its_own(gpu_guest, cp, coun
     cp.cuda.runtime.deviceSynchronize()
     same([y.get() for y in results], [reference(*case) for case in cases])
     assert (calls, counted("replays")) == ([], 13)
+
+
+@pytest.mark.parametrize("is_pure", [True, False])
+def test_a_recording_gives_its_temporaries_back(gpu_guest, cp, is_pure):
+    x = array(gpu_guest, np.ones(1 << 19, "f4"))
+    outside = x + 0
+    held = torch.cuda.memory_reserved if gpu_guest.name == "torch" else cp.get_default_memory_pool().used_bytes
+
+    def use_a_function():
+        f = jb.wrap(gpu_guest.callback(lambda x: x * 2 + (x if is_pure else outside), pure=True))
+        assert (f.explain(x).route, float(f(x)[-1])) == ("replay" if is_pure else "dispatch", 3)
+
+    def held_after_a_function():
+        use_a_function()
+        jb.synchronize()
+        gc.collect()
+        return held()
+
+    *_, before, _, after = [held_after_a_function() for _ in range(4)]
+    assert after - before < x.nbytes
+
+
+def test_an_array_outlives_the_private_pool_that_it_came_from(cp):
+    from jaxbridge.backends._cupy_callbacks import PrivatePool
+
+    pool = PrivatePool(0)
+    with pool.use():
+        kept = cp.full(1 << 19, 7, "f4")
+    del pool
+    others = [cp.zeros(kept.size + 128, "f4") for _ in range(4)]
+    assert bool((kept == 7).all()) and not any(cp.may_share_memory(kept, other) for other in others)
 
 
 def test_a_raw_kernel_and_its_gradient_replay_inside_a_capture(cp, counted):
