@@ -165,5 +165,7 @@ class PrivatePool:
         return torch.cuda.use_mem_pool(self._pool, self._device)
 
     def blocks(self) -> list[tuple[int, int]]:
-        segments = [(segment["address"], segment["total_size"]) for segment in self._pool.snapshot()]
+        # The pool's own snapshot() drops a reference to its id, which corrupts Python's heap once that passes 256.
+        every, own = torch.cuda.memory_snapshot(include_traces=False), self._pool.id
+        segments = [(each["address"], each["total_size"]) for each in every if each["segment_pool_id"] == own]
         return sorted(segments, key=lambda segment: segment[1])

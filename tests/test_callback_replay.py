@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +100,25 @@ def test_an_array_outlives_the_private_pool_that_it_came_from(cp):
     del pool
     others = [cp.zeros(kept.size + 128, "f4") for _ in range(4)]
     assert bool((kept == 7).all()) and not any(cp.may_share_memory(kept, other) for other in others)
+
+
+def test_listing_the_blocks_of_a_late_torch_pool_leaves_its_id_whole(monkeypatch):
+    """Python never frees the numbers up to 256, so earlier pools cannot show a lost reference."""
+    from jaxbridge.backends._torch_callbacks import PrivatePool
+
+    outside = torch.empty(8, device="cuda")
+    for _ in range(257):
+        pool = PrivatePool(0)
+    with pool.use():
+        inside = torch.empty(8, device="cuda")
+    monkeypatch.setattr(torch.cuda.MemPool, "id", pool._pool.id)
+    # The spare references keep a failure from being a crash.
+    numbers = [max(pool._pool.id)] * 10
+    before = sys.getrefcount(numbers[0])
+    ((start, nbytes),) = pool.blocks()
+    after = sys.getrefcount(numbers[0])
+    assert after == before
+    assert [start <= x.data_ptr() < start + nbytes for x in (inside, outside)] == [True, False]
 
 
 def test_a_raw_kernel_and_its_gradient_replay_inside_a_capture(cp, counted):
