@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import unittest.mock
 
 import jax
@@ -36,12 +37,17 @@ def stalled(stream, seconds):
 
     spin, is_open = _kernel()
     cupy.cuda.runtime.deviceSynchronize()
+    # A full collection can outlast the stall, or free memory and so wait for it. Either hides a race.
+    was_collecting = gc.isenabled()
+    gc.disable()
     is_open[0] = 0
-    spin((1,), (1,), (np.uint64(is_open.ctypes.data), np.uint64(seconds * 1e9)), stream=stream)
     try:
+        spin((1,), (1,), (np.uint64(is_open.ctypes.data), np.uint64(seconds * 1e9)), stream=stream)
         yield
     finally:
         is_open[0] = 1
+        if was_collecting:
+            gc.enable()
         cupy.cuda.runtime.deviceSynchronize()
 
 

@@ -279,7 +279,9 @@ def test_race(cp, stream, race, route):
     # Most replays are on the caller's stream from end to end, so they have no safeguard to remove.
     if (remove_safeguard := (RACES if route == "dispatch" else JAX_RACES).get(race)) is not None:
         with remove_safeguard():
-            assert not is_intact(stall), "the race did not show when its safeguard was removed"
+            # A busy host needs longer to get ahead. The stall still ends as soon as the race does.
+            is_hidden = is_intact(lambda target: stalled(target, 1))
+        assert not is_hidden, "the race did not show when its safeguard was removed"
 
 
 def test_memory_shared_with_jax_may_be_dropped(cp, stream):
