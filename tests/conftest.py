@@ -8,6 +8,7 @@ import jax
 import libraries
 import pytest
 from deferred import DEFERRED_BACKEND, QUEUE
+from jax._src.dispatch import runtime_tokens
 from simulated import Simulation
 from simulated_recording import real_releases_postponed
 
@@ -104,6 +105,13 @@ def default_device(request):
     device = jax.devices("cuda" if on_gpu else "cpu")[0]
     jax.config.update("jax_default_device", None if device == jax.devices()[0] else device)
     return device
+
+
+@pytest.fixture(autouse=True)
+def forgotten_failures():
+    """JAX keeps a failed callback's token, which would fail the next test that calls jax.effects_barrier."""
+    yield
+    runtime_tokens.clear()
 
 
 @pytest.fixture

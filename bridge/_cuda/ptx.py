@@ -8,11 +8,19 @@ from jaxbridge._cuda import driver
 
 THREADS = 256
 """In each block of a kernel that uses `for_each_word`."""
+WAIT = "// wait"
+"""Where a kernel of a module `with_waits` waits for those before it."""
 _MAX_BLOCKS = 4096
+_ANY_GPU, _HOPPER = ".version 7.0\n.target sm_50", ".version 7.8\n.target sm_90"
 
 
 def module(*entries: str) -> bytes:
-    return "\n".join([".version 7.0", ".target sm_50", ".address_size 64", *entries, "\0"]).encode()
+    return "\n".join([_ANY_GPU, ".address_size 64", *entries, "\0"]).encode()
+
+
+def with_waits(image: bytes) -> bytes:
+    """The module for a GPU that has programmatic dependent launch."""
+    return image.decode().replace(_ANY_GPU, _HOPPER).replace(WAIT, "griddepcontrol.wait;").encode()
 
 
 def for_each_word(body: str) -> str:

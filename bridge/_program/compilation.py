@@ -234,8 +234,9 @@ def _finish(
         raise HiddenInputsError from error
     donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
     flat = internals.callers().flat_call(compiled)
-    # Only Python numbers and JAX's Python call path depend on the setting at the time of the call.
-    needs_scope = flat is None or any(a.role is Role.SCALAR for a in call.arguments)
+    # Only Python numbers, JAX's callbacks and its Python call path depend on the setting at the time of the call.
+    has_numbers = any(argument.role is Role.SCALAR for argument in call.arguments)
+    needs_scope = has_numbers or flat is None or internals.has_host_callbacks(compiled)
     flat = flat or functools.partial(_call_with_trees, compiled, call.structure.without_statics())
     is_wide = precision is Precision.WIDE or (precision is Precision.WIDE_INTEGERS and not internals.wide_integers())
     x64 = is_wide if needs_scope else None

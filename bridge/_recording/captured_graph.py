@@ -4,6 +4,7 @@ import bisect
 import ctypes
 import functools
 import graphlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint
 from ctypes import c_uint64 as Handle
@@ -20,6 +21,7 @@ from jaxbridge._recording.relocation import AddressKind, KindOf, Span
 
 _KERNEL, _COPY, _FILL, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 5, 10, 11
 _DEVICE_MEMORY, _UNIFIED_MEMORY = 2, 4
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _INVALID_VALUE, _NOT_SUPPORTED = 1, 801
 # Cooperative, cluster dimension and cluster scheduling policy, with their sizes. The others are only hints.
 _LAUNCH_ATTRIBUTES = {2: 4, 4: 12, 5: 4}
@@ -160,15 +162,25 @@ def _as_kernel(node: int, kind: int, is_on_host: Callable[[int], bool]) -> Kerne
 
 def _read_kernel(node: int) -> Kernel:
     params = _get("cuGraphKernelNodeGetParams", node, KernelParams)
-    offsets: list[int] = []
-    arguments = b""
-    for offset, size in parameters_of(params.function):
-        if not params.arguments or offset < len(arguments):
-            raise NotReplayableError("a kernel's arguments are packed in a way that jaxbridge cannot read")
-        arguments = arguments.ljust(offset, b"\0") + ctypes.string_at(params.arguments[len(offsets)], size)
-        offsets.append(offset)
-    attributes = tuple(_launch_attributes(node))
-    return Kernel(params.function, tuple(params.geometry), tuple(offsets), arguments, attributes=attributes)
+    places = list(parameters_of(params.function))
+    arguments = bytearray(max(map(sum, places), default=0))
+    for (offset, size), address in zip(places, _argument_addresses(params, places), strict=True):
+        arguments[offset : offset + size] = ctypes.string_at(address, size)
+    offsets, attributes = tuple(offset for offset, _ in places), tuple(_launch_attributes(node))
+    return Kernel(params.function, tuple(params.geometry), offsets, bytes(arguments), attributes=attributes)
+
+
+def _argument_addresses(params: KernelParams, places: Sequence[tuple[int, int]]) -> list[int]:
+    """A launch gives either a table of them, or one buffer among its extra options, as some of cuBLAS's do."""
+    if params.arguments or not places:
+        return [params.arguments[index] for index in range(len(places))]
+    options, extra = dict[int, int](), ctypes.cast(params.extra, ctypes.POINTER(Handle))
+    for at in itertools.takewhile(lambda at: extra and extra[at], itertools.count(0, 2)):
+        options[extra[at]] = extra[at + 1]
+    is_known = options.keys() == {_BUFFER_POINTER, _BUFFER_SIZE}
+    if not is_known or c_size_t.from_address(options[_BUFFER_SIZE]).value < max(map(sum, places)):
+        raise NotReplayableError("a kernel's arguments are packed in a way that jaxbridge cannot read")
+    return [options[_BUFFER_POINTER] + offset for offset, _ in places]
 
 
 def _launch_attributes(node: int) -> Iterator[tuple[int, bytes]]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeCaptureError, BridgeDriverError
-from jaxbridge._cuda import driver
+from jaxbridge._cuda import driver, ptx
 from jaxbridge._cuda.driver import call_raw
 from jaxbridge._recording import kernels
 from jaxbridge._recording.errors import NotReplayableError
@@ -24,6 +24,9 @@ from jaxbridge._recording.graph import Captured, Code, Conditional, Graph, Kerne
 _CONDITIONAL, _WHILE, _SWITCH = 13, 1, 2
 _SET_DEPENDENCIES, _INVALID_VALUE, _CAPTURING = 1, 1, 1
 _STATIC_SHARED_BYTES, _DYNAMIC_SHARED_LIMIT, _DEVICE_SHARED_LIMIT = 1, 8, 97
+_MAJOR_CAPABILITY, _HOPPER = 75, 9
+# As CUgraphEdgeData: from a kernel's programmatic port, and of the programmatic type.
+_PROGRAMMATIC_EDGE = 1 | 1 << 16
 AttributeValue = ctypes.c_char * 64
 
 
@@ -79,7 +82,12 @@ def own_function(gpu: _core.Gpu, code: Code) -> int:
 
 @functools.cache
 def _own_module(gpu: _core.Gpu, image: bytes) -> Any:
-    return driver.call("cuModuleLoadData", image)
+    return driver.call("cuModuleLoadData", ptx.with_waits(image) if is_hopper(gpu) else image)
+
+
+@functools.cache
+def is_hopper(gpu: _core.Gpu) -> bool:
+    return _device_attribute(gpu, _MAJOR_CAPABILITY) == _HOPPER
 
 
 class Functions:
@@ -117,8 +125,7 @@ class Functions:
         function, needed = self.of(kernel), kernel.geometry[-1]
         if needed and _attribute("cuFuncGetAttribute", _DYNAMIC_SHARED_LIMIT, function) < needed:
             # The highest limit cannot get in the way of a larger launch of the library's own.
-            device = int(driver.call("cuDeviceGet", self.gpu.ordinal))
-            highest = _attribute("cuDeviceGetAttribute", _DEVICE_SHARED_LIMIT, device)
+            highest = _device_attribute(self.gpu, _DEVICE_SHARED_LIMIT)
             static = _attribute("cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
             call_raw("cuFuncSetAttribute", function, _DYNAMIC_SHARED_LIMIT, highest - static)
 
@@ -131,6 +138,10 @@ def _attribute(query: str, attribute: int, of: int) -> int:
     value = c_int()
     call_raw(query, byref(value), attribute, of)
     return value.value
+
+
+def _device_attribute(gpu: _core.Gpu, attribute: int) -> int:
+    return _attribute("cuDeviceGetAttribute", attribute, int(driver.call("cuDeviceGet", gpu.ordinal)))
 
 
 def arguments_at(kernel: Kernel, addresses: Sequence[int]) -> bytearray:
@@ -153,6 +164,7 @@ class Builder:
     def __init__(self, functions: Functions, addresses: Sequence[int]) -> None:
         self._functions, self._addresses = functions, addresses
         self.kernel_nodes: list[KernelNode] = []
+        self._plain_kernels: set[int] = set()
 
     def build(self, graph: Graph, into: int, after: Sequence[int] = (), condition: int = 0) -> list[int]:
         """Returns the nodes that nothing follows. `condition` is the handle of the loop whose body this is."""
@@ -189,6 +201,7 @@ class Builder:
         table = (Handle * len(kernel.offsets))(*(ctypes.addressof(block) + offset for offset in kernel.offsets))
         params = KernelParams(self._functions.of(kernel), kernel.geometry, table)
         self._functions.allow_shared_memory(kernel)
+        before = self._with_programmatic_edges(kernel, before)
         plain = [node for node, data in before.items() if not data]
         node = _made("cuGraphAddKernelNode", into, (Handle * len(plain))(*plain), len(plain), byref(params))
         for earlier, data in before.items():
@@ -202,7 +215,15 @@ class Builder:
                 AttributeValue.from_buffer_copy(value.ljust(64, b"\0")),
             )
         self.kernel_nodes.append(KernelNode(node, condition if kernel.sets_condition else 0))
+        if not kernel.attributes:
+            self._plain_kernels.add(node)
         return node
+
+    def _with_programmatic_edges(self, kernel: Kernel, before: dict[int, int]) -> dict[int, int]:
+        """Such an edge hides part of a kernel's launch behind the end of the one before."""
+        if kernel.waits_first and is_hopper(self._functions.gpu) and self._plain_kernels.issuperset(before):
+            return {node: data or _PROGRAMMATIC_EDGE for node, data in before.items()}
+        return before
 
 
 def instantiate(graph: Graph, builder: Builder) -> tuple[int, int]:

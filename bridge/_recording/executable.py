@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from jaxbridge._core import FULL_ALIGNMENT, GPU_ALIGNMENT_BYTES
-from jaxbridge._recording import schema
+from jaxbridge._recording import cubin, schema
 from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._recording.graph import (
     Callback,
@@ -269,6 +269,7 @@ class _Reader:
             tuple(relocations),
             reads=tuple(part for part, is_written in zip(parts, thunk.written, strict=True) if not is_written),
             writes=tuple(part for part, is_written in zip(parts, thunk.written, strict=True) if is_written),
+            waits_first=thunk.use_pdl and cubin.waits_first(spec.cubin.data, spec.kernel_name),
         )
 
     def _callback(self, call: Any) -> Callback:

@@ -71,6 +71,8 @@ class Kernel:
     """CUDA's launch attributes, by number."""
     sets_condition: bool = False
     """Whether its first argument is the handle of the conditional node that it decides."""
+    waits_first: bool = False
+    """Whether on a Hopper GPU it waits for the kernels before it, so that it may be launched before they have ended."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ The driver refuses to point a graph's copy node at memory of another kind. A ker
 """
 
 import enum
+import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ def _rows(name: str, width: int) -> str:
 ) {{
     .reg .u32 %y;
     .reg .u64 %to, %from, %pitch, %row, %at, %low, %high;
+    {ptx.WAIT}
     mov.u32 %y, %ctaid.y;
     cvt.u64.u32 %row, %y;
     ld.param.u64 %to, [destination];
@@ -70,6 +72,7 @@ _COPIES = f"""
     .reg .pred %skip;
     .reg .u32 %entry, %block, %blocks, %thread;
     .reg .u64 %cursor, %to, %from, %bytes, %bits, %word, %words, %stride, %at, %low, %high;
+    {ptx.WAIT}
     mov.u32 %entry, %ctaid.y;
     mov.u64 %cursor, entries;
     mad.wide.u32 %cursor, %entry, {_COPY.size}, %cursor;
@@ -95,6 +98,7 @@ _SCALARS = f"""
     .reg .pred %is_used;
     .reg .u32 %thread, %entry, %value;
     .reg .u64 %cursor, %to, %count, %byte;
+    {ptx.WAIT}
     mov.u32 %thread, %tid.x;
     shr.u32 %entry, %thread, 4;
     and.b32 %thread, %thread, 15;
@@ -138,6 +142,7 @@ def _test(name: str, test: Test, action: str) -> str:
     .reg .pred %is;
     .reg .u32 %choice, %word, %special;
     .reg .u64 %target, %value, %count, %flag, %wide;
+    {ptx.WAIT}
     ld.param.u64 %target, [target];
     ld.param.u64 %value, [value];
     ld.param.u64 %count, [count];
@@ -182,6 +187,7 @@ _SET_IMAGE = ptx.module(
     *(_test("set", test, _SET) for test in Test),
 )
 IMAGES = (*_ROWS_IMAGE.values(), COPIES.image, _SCALARS_CODE.image, _RAISE_IMAGE, _SET_IMAGE)
+_kernel = functools.partial(Kernel, waits_first=True)
 
 
 def _pointers(*pairs: tuple[int, Slice | None]) -> tuple[Relocation, ...]:
@@ -194,7 +200,7 @@ def _given(*parts: Slice | None) -> tuple[Slice, ...]:
 
 def set_condition(test: Test, value: Slice | None, count: int, flag: Slice | None, if_raised: int) -> Kernel:
     counts = test in (Test.START_COUNT, Test.COUNT_DOWN)
-    return Kernel(
+    return _kernel(
         Code(_SET_IMAGE, f"set_{test.name.lower()}"),
         _ONE_THREAD,
         (0, 8, 16, 24, 32),
@@ -207,7 +213,7 @@ def set_condition(test: Test, value: Slice | None, count: int, flag: Slice | Non
 
 
 def raise_flag(test: Test, value: Slice | None, count: int, choice: int, flag: Slice, host_flag: Slice) -> Kernel:
-    return Kernel(
+    return _kernel(
         Code(_RAISE_IMAGE, f"raise_{test.name.lower()}"),
         _ONE_THREAD,
         (0, 8, 16, 24, 32),
@@ -223,7 +229,7 @@ def copies(group: Sequence[Copy]) -> Kernel:
     arguments = b"".join(_COPY.pack(0, 0, copy.to.nbytes) for copy in group)
     pairs = [(_COPY.size * row + at, part) for row, c in enumerate(group) for at, part in ((0, c.to), (8, c.source))]
     blocks = min(-(-max(copy.to.nbytes for copy in group) // COPY_BYTES_PER_BLOCK), _MAX_BLOCKS)
-    return Kernel(
+    return _kernel(
         COPIES,
         (blocks, len(group), 1, ptx.THREADS, 1, 1, 0),
         (0,),
@@ -248,12 +254,12 @@ def scalars(group: Sequence[ScalarArgument]) -> Kernel:
         arguments[at + 8] = to.nbytes
         relocations += [Relocation(at, to.region, to.offset), Relocation(at + 16, low, 0), Relocation(at + 24, high, 0)]
     geometry, writes = (1, 1, 1, 16 * SCALARS_PER_KERNEL, 1, 1, 0), tuple(scalar.to for scalar in group)
-    return Kernel(_SCALARS_CODE, geometry, (0,), bytes(arguments), tuple(relocations), writes=writes)
+    return _kernel(_SCALARS_CODE, geometry, (0,), bytes(arguments), tuple(relocations), writes=writes)
 
 
 def fill(node: Fill) -> Kernel:
     plain = fill_rows(node.to.offset, node.pattern, node.to.nbytes, 1, 0)
-    return Kernel(
+    return _kernel(
         plain.function, plain.geometry, plain.offsets, plain.arguments, _pointers((0, node.to)), (), (node.to,)
     )
 
@@ -274,4 +280,4 @@ def _on_rows(name: str, width: int, to: int, origin: int, nbytes: int, rows: int
     words = nbytes // width
     geometry = (min(max(-(-words // ptx.THREADS), 1), _MAX_BLOCKS), rows, 1, ptx.THREADS, 1, 1, 0)
     arguments = struct.pack("<5Q", to, origin, words, *pitches)
-    return Kernel(Code(_ROWS_IMAGE[name], f"{name}{width}"), geometry, (0, 8, 16, 24, 32), arguments)
+    return _kernel(Code(_ROWS_IMAGE[name], f"{name}{width}"), geometry, (0, 8, 16, 24, 32), arguments)

@@ -4,10 +4,11 @@ Their thunks are moved into a carrier executable, where the n-th operand of each
 captured twice, at different addresses, which shows the pointers among the kernels' arguments.
 """
 
+import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._recording.executable import aligned_start, slices_in
 from jaxbridge._recording.graph import Edge, Graph, Kernel, LibraryCall
 from jaxbridge._recording.private_stream import PrivateStream
-from jaxbridge._recording.relocation import FAR, CapturedGraph, Span
+from jaxbridge._recording.relocation import FAR, GPU_PAGE, CapturedGraph, Span, UnexplainedWordError
 from jaxbridge._runtime.allocators import align_up
 
 # A capture shows what a call launches, but not what else its handler does on the host. These do nothing else.
@@ -38,6 +39,8 @@ _SEPARATOR = 0x6A627365
 # Up to this size, jaxlib's eigh takes cuSOLVER's Jacobi method.
 _JACOBI_SIZE = 32
 _WORKSPACE_SIZES = range(1 << 20, 256 << 20)
+# Uninitialised bytes can differ between two captures by chance, which an address in disguise does every time.
+_ATTEMPTS = 3
 
 
 class LibraryKernels(NamedTuple):
@@ -47,6 +50,17 @@ class LibraryKernels(NamedTuple):
     workspaces: list[int]
     carrier: Any
     """It owns cuFFT's plans, and the code of XLA's own kernels among them."""
+
+
+class _Pair(NamedTuple):
+    """One call, captured at two places."""
+
+    first: CapturedGraph
+    second: CapturedGraph
+
+    @property
+    def used(self) -> list[Span]:
+        return relocation.merge([*self.first.moved, *self.second.moved])
 
 
 def check_known(call: LibraryCall) -> None:
@@ -129,38 +143,48 @@ def capture_all(gpu: _core.Gpu, calls: Sequence[LibraryCall], dnn_graphs: Sequen
             # While the first graph lives, the second gets other workspaces.
             cleanup.callback(cuda_graph.destroy, handle := session.capture(carrier, starts + unused, nbytes))
             graph, workspaces = captured_graph.read(handle)
-            moved = [*map(Span, starts, sizes), *relocation.merge(workspaces)]
+            # cuSOLVER passes pointers beyond a workspace, which would be as much its neighbour's.
+            moved = [*map(Span, starts, sizes), *relocation.merge(workspaces, GPU_PAGE)]
             return [CapturedGraph(part, moved) for part in between_separators(graph)]
 
-        try:
-            firsts, seconds = capture_at(here), capture_at(there)
-        except NotReplayableError as refusal:
-            names = ", ".join(sorted({call.name for call in calls}))
-            raise NotReplayableError(f"{refusal}, in one of its library calls ({names})") from None
-        used = relocation.merge([*firsts[0].moved, *seconds[0].moved])
-        triples = list(zip(calls, firsts, seconds, strict=True))
-        shared = relocation.merge(span for triple in triples for span in _solver_workspaces(*triple, used))
-        graphs = {call.thunk: _relocated(call, one._replace(shared=shared), two, used) for call, one, two in triples}
-    return LibraryKernels(
-        graphs, len(sizes), [span.nbytes for span in [*firsts[0].moved[len(sizes) :], *shared]], carrier
-    )
+        @functools.cache
+        def pairs(attempt: int) -> list[_Pair]:
+            try:
+                return list(map(_Pair, capture_at(here), capture_at(there)))
+            except NotReplayableError as refusal:
+                names = ", ".join(sorted({call.name for call in calls}))
+                raise NotReplayableError(f"{refusal}, in one of its library calls ({names})") from None
+
+        found = list(zip(calls, pairs(0), strict=True))
+        shared = relocation.merge(span for call, pair in found for span in _solver_workspaces(call, pair))
+        graphs = {call.thunk: _relocated(call, at, pairs, shared) for at, call in enumerate(calls)}
+        workspaces = [*pairs(0)[0].first.moved[len(sizes) :], *shared]
+    return LibraryKernels(graphs, len(sizes), [span.nbytes for span in workspaces], carrier)
 
 
-def _solver_workspaces(
-    call: LibraryCall, first: CapturedGraph, second: CapturedGraph, used: Sequence[Span]
-) -> Iterator[Span]:
+def _solver_workspaces(call: LibraryCall, pair: _Pair) -> Iterator[Span]:
     """Each of cuSOLVER's handles owns a workspace for cuBLAS, which needs no particular contents."""
     if not call.name.startswith("cusolver"):
         return
-    for here, there in zip(first.kernels, second.kernels, strict=False):
+    used = pair.used
+    for here, there in zip(pair.first.kernels, pair.second.kernels, strict=False):
         for word in set(relocation.words(here)) & set(relocation.words(there)):
             found = None if word < 1 << 32 or any(span.holds(word) for span in used) else driver.allocation_at(word)
             if found and not found.is_pinned and found.end - found.start in _WORKSPACE_SIZES:
                 yield Span(found.start, found.end - found.start)
 
 
-def _relocated(call: LibraryCall, first: CapturedGraph, second: CapturedGraph, used: Sequence[Span]) -> Graph:
-    try:
-        return relocation.relocate(first, second, captured_graph.address_kinds(used, call.name == "fft_thunk"))
-    except NotReplayableError as refusal:
-        raise NotReplayableError(f"{refusal} ({call.name})") from None
+def _relocated(call: LibraryCall, index: int, pairs: Callable[[int], list[_Pair]], shared: Sequence[Span]) -> Graph:
+    sizes = [span.nbytes for span in pairs(0)[index].first.moved]
+    for attempt in range(_ATTEMPTS):
+        pair = pairs(attempt)[index]
+        if [span.nbytes for span in pair.first.moved] != sizes:
+            break
+        kind_of = captured_graph.address_kinds(pair.used, call.name == "fft_thunk")
+        try:
+            return relocation.relocate(pair.first._replace(shared=shared), pair.second, kind_of)
+        except NotReplayableError as refusal:
+            reason = str(refusal)
+            if not isinstance(refusal, UnexplainedWordError):
+                break
+    raise NotReplayableError(f"{reason} ({call.name})")

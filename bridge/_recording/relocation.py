@@ -17,7 +17,8 @@ _WORD = struct.Struct("<Q")
 _OVERREACH = 1 << 26
 FAR = 1 << 20
 """More than a library rounds an address by."""
-_GPU_PAGE = 1 << 21
+GPU_PAGE = 1 << 21
+_ADDRESS_BITS = 48
 
 
 class AddressKind(enum.Enum):
@@ -73,11 +74,15 @@ class CapturedGraph(NamedTuple):
 KindOf = Callable[[int], AddressKind]
 
 
-def merge(regions: Iterable[Span]) -> list[Span]:
-    """Those that overlap or touch become one, in the order of their first appearance."""
+class UnexplainedWordError(NotReplayableError):
+    """It may be an uninitialised one, which other captures would show."""
+
+
+def merge(regions: Iterable[Span], gap: int = 0) -> list[Span]:
+    """Those that lie at most `gap` apart become one, in the order of their first appearance."""
     merged: list[tuple[int, Span]] = []
     for order, region in sorted(enumerate(regions), key=lambda pair: pair[1]):
-        if merged and merged[-1][1].holds(region.start):
+        if merged and merged[-1][1].holds(region.start, gap):
             earliest, (start, nbytes) = merged.pop()
             order, region = min(order, earliest), Span(start, max(nbytes, region.start + region.nbytes - start))
         merged.append((order, region))
@@ -91,7 +96,7 @@ def looks_spliced(word: int, block_start: int) -> bool:
     small, and is noticed by the pointer to its start.
     """
     low = word % (1 << 32)
-    return 0 < low < _GPU_PAGE and block_start < word - low
+    return 0 < low < GPU_PAGE and block_start < word - low
 
 
 def relocate(first: CapturedGraph, second: CapturedGraph, kind_of: KindOf, is_strict: bool = True) -> Graph:
@@ -119,8 +124,8 @@ def relocate(first: CapturedGraph, second: CapturedGraph, kind_of: KindOf, is_st
                 continue
             elif old == new and kind_of(old) is AddressKind.SHARED and not _is_left_behind(old, first, second):
                 raise NotReplayableError("a library gives it memory of its own, which calls on two streams would share")
-            elif old != new and not _is_padding(old, new, kind_of):
-                raise NotReplayableError(
+            elif old != new and not (_is_padding(old, new, kind_of) or _is_half_a_pointer(old, new, first, second)):
+                raise UnexplainedWordError(
                     "a kernel has an argument that changes in a way that jaxbridge cannot follow, "
                     f"from {old:#x} to {new:#x} at byte {position * _WORD.size}"
                 )
@@ -188,6 +193,21 @@ def _is_left_behind(word: int, first: CapturedGraph, second: CapturedGraph) -> b
         for before, after in zip(first.moved, second.moved, strict=True)
         for region in (before, after)
     )
+
+
+def _is_half_a_pointer(old: int, new: int, first: CapturedGraph, second: CapturedGraph) -> bool:
+    """Whether a field has overwritten the high half of a stale pointer, as in the arguments of cuDNN's transposes.
+
+    A high half that is zero, or still has the address's bits, could mean that the kernel uses the low one.
+    """
+    field = old >> 32
+    if not field or field != new >> 32:
+        return False
+    for before, after in zip(first.moved, second.moved, strict=True):
+        addend = (old - before.start) % (1 << 32)
+        if addend <= before.nbytes and (new - after.start) % (1 << 32) == addend:
+            return bool((old - before.start - addend) % (1 << _ADDRESS_BITS))
+    return False
 
 
 def _is_padding(old: int, new: int, kind_of: KindOf) -> bool:

@@ -92,7 +92,7 @@ class DispatchRoute(_core.Dispatch):
             if backend.current_stream is None:
                 log.note(f"{name}: the host waits for the GPU, because {backend.name} does not name its stream.")
         views.reserve(len(arguments))
-        dispatch_inputs = [policy.dispatch_input(views) for policy in policies]
+        dispatch_inputs = [_dispatch_input(*pair, views) for pair in zip(policies, program.in_formats, strict=True)]
         protection = protect(policies, dispatch_inputs, exposed, gpu)
         self._copied_on_dispatch = [
             index for index in exposed if policies[index].action in (Action.VIEW, Action.DONATE)
@@ -233,7 +233,7 @@ class DispatchRoute(_core.Dispatch):
         if isinstance(error, jax.errors.JaxRuntimeError) or any(x.is_deleted() for x in _jax_arrays(inputs)):
             # The program has run, or its inputs are gone.
             raise error
-        # Layouts are too slow to read on every call, and JAX checks them before it runs anything.
+        # JAX checks layouts before it runs anything.
         relaid = list(inputs)
         for index, (value, wanted) in enumerate(zip(inputs, self.program.in_formats, strict=True)):
             if _has_other_layout(value, wanted):
@@ -258,6 +258,14 @@ def _has_other_layout(value: Any, wanted: Any) -> bool:
     if wanted.layout is None or not _jax_arrays([value]) or not dtypes.is_numeric(value.dtype):
         return False
     return bool(value.format.layout.major_to_minor != wanted.layout.major_to_minor)
+
+
+def _dispatch_input(policy: InputPolicy, wanted: Any, views: _core.ViewCache) -> _core.DispatchInput:
+    if internals.entry_points().layout is None or not policy.is_plain_jax_array:
+        return policy.dispatch_input(views)
+    if len(policy.argument.shape) < 2:
+        return _core.DispatchInput(Action.OWN)
+    return _core.DispatchInput(Action.OWN, lambda leaf, buffer: not _has_other_layout(leaf, wanted))
 
 
 def _settle_devices(name: str, program: Program, placement: Placement, options: Options) -> set[Device]:

@@ -145,6 +145,14 @@ class InputPolicy:
                 return _core.DispatchInput(self.action, lambda leaf, buffer: _core.import_view(empty, device))
         return _core.DispatchInput(self.action, self._keep_number if self.action == Action.SCALAR else self.convert)
 
+    @property
+    def is_plain_jax_array(self) -> bool:
+        """Whether its signature leaves nothing but its layout for JAX to check."""
+        if self.action != Action.PASS or self.argument.role is not Role.JAX or self._device is None or self.donated:
+            return False
+        is_plain = dtypes.is_numeric(self._dtype) and dtypes.crosses_dlpack(self._dtype)
+        return is_plain and devices.location_of(self._device) is not None
+
     def layout_on(self, ordinal: int) -> Buffer:
         """Its layout once it has been uploaded."""
         return allocators.contiguous_buffer(1, self.argument.shape, self._dtype, ordinal, None)

@@ -167,6 +167,19 @@ def test_layouts_and_libraries_share_one_compilation(shared, counted, compiled):
     assert counted("compiles") == (0 if compiled else 1)
 
 
+def test_jax_arrays_are_still_checked_once_calls_have_become_routine(shared):
+    f = jb.wrap(lambda m, row: m - row)
+    plain, fortran = (jax.dlpack.from_dlpack(x) for x in (shared.array(MATRIX), shared.array(MATRIX.T).T))
+    row = plain[0]
+    for x in (fortran, plain, plain, plain, fortran, plain):
+        assert f(x, row).tolist() == (MATRIX - MATRIX[0]).tolist()
+    for index in range(2):
+        args = [plain + 0, row + 0]
+        args[index].delete()
+        with pytest.raises(jb.BridgeError, match=f"{['m', 'row'][index]}.*deleted"):
+            f(*args)
+
+
 def test_a_function_with_its_own_layouts(shared, default_device):
     from jax.experimental.layout import Format, Layout
 

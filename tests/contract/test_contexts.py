@@ -1,5 +1,7 @@
 """Calls from a thread whose current CUDA context is not the GPU's primary one."""
 
+import gc
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,7 +35,8 @@ def test_a_green_contexts_default_stream_is_ordered_both_ways(simulation, monkey
     assert jb.asarray(x, to="numpy").tolist() == X.tolist()
 
 
-def test_dropping_a_function_leaves_a_green_context_current(simulation):
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_dropping_a_function_leaves_a_green_context_current(simulation, is_in_a_cycle):
     class Executable:
         def __del__(self):
             simulation.driver.context = 1
@@ -41,8 +44,10 @@ def test_dropping_a_function_leaves_a_green_context_current(simulation):
     f = jb.wrap(jnp.negative)
     f(simulation.array(X))
     f._owners.append(Executable())
+    f._owners.extend([f] * is_in_a_cycle)
     simulation.driver.context = GREEN
     del f
+    gc.collect()
     assert simulation.driver.context == GREEN
 
 

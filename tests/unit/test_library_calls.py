@@ -23,11 +23,11 @@ pytestmark = [
 ]
 
 A, B = np.zeros((24, 24), np.float32), np.zeros(24, np.float32)
-WORKSPACE_BYTES = 4096
+WORKSPACE_BYTES, BEYOND = 4096, 0x8300
 
 
 class Session:
-    """Each library call launches one kernel, on its slices, a workspace, and what `extra(name)` gives."""
+    """Each library call launches one kernel, on its slices, a pointer beyond two workspaces, and `extra(name)`."""
 
     def __init__(self):
         self.extra, self._workspaces = lambda name: 0, itertools.count(1 << 45, 1 << 30)
@@ -60,10 +60,10 @@ class Session:
                 fill = thunk.memset32bit_value_thunk
                 nodes.append(kernels.fill_rows(*words, struct.pack("<I", fill.value), fill.dest_buffer.size, 1, 0))
             else:
-                words = [workspace + 64, self.extra(thunk.custom_call_thunk.target_name), *words]
+                words = [workspace + BEYOND, self.extra(thunk.custom_call_thunk.target_name), *words]
                 nodes.append(Kernel(1, (1,) * 7, (0,), struct.pack(f"<{len(words)}Q", *words)))
         edges = ((), *((Edge(at),) for at in range(len(nodes) - 1)))
-        return Graph(tuple(nodes), edges), [Span(workspace, WORKSPACE_BYTES)]
+        return Graph(tuple(nodes), edges), [Span(workspace, 100), Span(workspace + 512, WORKSPACE_BYTES - 512)]
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_each_kernel_comes_to_point_at_its_own_thunks_slices(data, session):
     for node, thunk in zip(found.nodes, thunks, strict=True):
         (kernel,), workspace = node.graph.nodes, len(found.regions) - 1
         pointers = {position // 8: (region, addend) for position, region, addend in kernel.relocations}
-        assert pointers[0] == (workspace, 64) and node.writes[-1].region == workspace
+        assert pointers[0] == (workspace, BEYOND) and node.writes[-1].region == workspace
         for word, part in enumerate(executable.slices_in(thunk), 2):
             assert not part.size or pointers[word] == (part.buffer_allocation_index, part.offset)
             assert not part.size or found.regions[part.buffer_allocation_index].alignment == 256
@@ -120,4 +120,21 @@ def test_a_librarys_own_memory_is_made_private_or_refused(data, session, simulat
         assert (found.regions[-1][:2], len(users)) == ((Role.WORKSPACE, nbytes), 2)
     else:
         with pytest.raises(NotReplayableError, match=rf"two streams would share \({library}"):
+            recorded(data)
+
+
+@pytest.mark.parametrize(("changes", "is_replayed"), [(1, True), (4, True), (6, False)])
+def test_a_word_that_changes_is_refused_unless_it_comes_to_rest(data, session, monkeypatch, changes, is_replayed):
+    words, capture_once = iter(range(changes, 0, -1)), session.capture
+
+    def with_another_word(*args):
+        word = next(words, 0)
+        session.extra = lambda name: 0x100 | word << 24
+        return capture_once(*args)
+
+    monkeypatch.setattr(session, "capture", with_another_word)
+    if is_replayed:
+        assert {node.graph.nodes[0].arguments[8:12] for node in recorded(data).nodes} == {bytes([0, 1, 0, 0])}
+    else:
+        with pytest.raises(NotReplayableError, match="cannot follow"):
             recorded(data)

@@ -19,6 +19,7 @@ FIRST = [Span(GPU, 4096), Span(GPU + 0x2000, 64), Span(GPU + 0x10_0000, 512)]
 SECOND = [Span(GPU + 0x110, 4096), Span(GPU + 0x2210, 64), Span(GPU + 0x20_0000, 512)]
 DISTANT = [Span(region.start + 2 * FAR, region.nbytes) for region in SECOND]
 SPLICED = 0x7F0E_0000_0009
+ONE = 0x3F80_0000 << 32
 
 
 def kind_of(word):
@@ -89,12 +90,21 @@ def test_what_lay_on_the_stack_is_left_alone(old, new):
         lambda address: address & ~0xFF,
         lambda address: (address & 0xFFFF_FFFF) << 32,
         lambda address: address | 1 << 63,
+        lambda address: address | 0x3F80 << 48,
+        lambda address: address >> 4 & 0xFFFF_FFFF | ONE,
         lambda address: 2 * address - GPU,
     ],
 )
 def test_a_disguised_address_is_refused(encode):
     with pytest.raises(NotReplayableError, match="cannot follow"):
         patches(encode(FIRST[0].start), encode(SECOND[0].start))
+
+
+def test_half_a_stale_pointer_beside_a_field_is_left_alone():
+    old, new = (regions[1].start + 8 & 0xFFFF_FFFF for regions in (FIRST, SECOND))
+    assert patches(old | ONE, new | ONE) == []
+    with pytest.raises(NotReplayableError, match="cannot follow"):
+        patches(old | ONE, new | 2 * ONE)
 
 
 @pytest.mark.parametrize("address", [LIBRARY, GPU + 16])
@@ -185,6 +195,7 @@ def test_regions_are_placed_within_others():
 def test_workspaces_that_touch_are_merged():
     regions = [Span(900, 10), Span(100, 50), Span(150, 10), Span(90, 20), Span(100, 5)]
     assert merge(regions) == [Span(900, 10), Span(90, 70)]
+    assert merge(regions, gap=740) == [Span(90, 820)]
 
 
 POOL = GPU + 0x100_0000

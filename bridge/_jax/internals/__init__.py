@@ -3,7 +3,7 @@
 Those that save time have a public fallback, which JAXBRIDGE_FAST_PATHS=0 forces. The others stay on.
 """
 
-from jaxbridge._jax.internals.calling import Callers, FlatCall, Unchecked, call_compiled, callers
+from jaxbridge._jax.internals.calling import Callers, FlatCall, Unchecked, call_compiled, callers, has_host_callbacks
 from jaxbridge._jax.internals.clients import backends_started, private_cpu, private_gpu, thread_settings, xla_stream
 from jaxbridge._jax.internals.config import (
     Scope,
@@ -46,6 +46,7 @@ __all__ = [
     "entry_points",
     "execute_and_wait",
     "global_x64",
+    "has_host_callbacks",
     "is_committed",
     "is_partitioned_by_xla",
     "jit_recipe",

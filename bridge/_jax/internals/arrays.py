@@ -30,6 +30,13 @@ def public_read(array: Any) -> tuple[Any, Any, bool]:
     return jax.typeof(array), array.sharding, array.committed
 
 
+def private_layout() -> Callable[[Any], object]:
+    read = operator.attrgetter("_pjrt_layout")
+    sample = sample_array()
+    expect(read(sample) == read(sample_array()) != read(jax.device_put(np.ones((2, 2), np.int32))))
+    return read
+
+
 def private_keys() -> tuple[type, Callable[[Any], tuple[Any, Any]]]:
     key = jax.random.wrap_key_data(jax.device_put(np.ones(2, np.uint32)), impl="threefry2x32")
     key_type: Any = type(key)

@@ -1,5 +1,6 @@
 """Calling a Compiled with less overhead than JAX's own call has."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -83,13 +84,21 @@ def _private_flat_call() -> Callable[[Any], FlatCall | None]:
             return None
         in_tree = registry.flatten(((0,) * params.in_tree.num_leaves, {}))[1]
         out_tree = registry.flatten((0,) * params.out_tree.num_leaves)[1]
-        call: FlatCall | None = compiled._executable.create_cpp_call(
-            params._replace(in_tree=in_tree, out_tree=out_tree)
-        )
+        # A Compiled that holds a callback is called through Python, where jax.jit is only if it has an effect.
+        executable = compiled._executable
+        if has_host_callbacks(compiled) and params.out_tree.num_leaves and not executable.unsafe_call.ordered_effects:
+            executable, runner = copy.copy(executable), copy.copy(executable.unsafe_call)
+            executable._unsafe_call, runner.has_host_callbacks = runner, False
+        call: FlatCall | None = executable.create_cpp_call(params._replace(in_tree=in_tree, out_tree=out_tree))
         return call
 
     _expect_identity(flat_call)
     return flat_call
+
+
+def has_host_callbacks(compiled: Any) -> bool:
+    """Of JAX's own. It can be asked wherever `flat_call` works."""
+    return bool(compiled._executable.unsafe_call.has_host_callbacks)
 
 
 def _private_unchecked() -> Callable[[Any], Unchecked | None]:

@@ -12,6 +12,7 @@ from jaxbridge._jax.internals.arrays import (
     private_collect,
     private_export,
     private_keys,
+    private_layout,
     private_read,
     private_view,
     public_collect,
@@ -43,6 +44,8 @@ class EntryPoints:
     """Each is a reader, and the object that it gives outside every transformation."""
     read: Callable[[Any], tuple[Any, Any, bool]]
     """A JAX array's type, sharding and whether it is committed."""
+    layout: Callable[[Any], object] | None
+    """What is equal for JAX arrays of one layout, and quick to read."""
     keys: tuple[type, Callable[[Any], tuple[Any, Any]]] | None
     """The type of typed PRNG keys, and a function from one to its generator and its own array of words."""
     view: Callable[[Any, Any], Any]
@@ -66,6 +69,7 @@ def entry_points() -> EntryPoints:
             config_watch=fast_path("config_watch", private_config_watch),
             top_level_signs=fast_path("top_level_signs", private_top_level_signs),
             read=fast_path("read", private_read) or public_read,
+            layout=fast_path("layout", private_layout),
             keys=fast_path("keys", private_keys),
             view=fast_path("view", private_view) or public_view,
             export=fast_path("export", private_export) or public_export,

@@ -7,6 +7,7 @@ cpdef enum Action:
     CONVERT   # whatever `convert` returns
     DONATE    # left for the route's `donate` to fill in
     EMPTY     # whatever `convert` returned the first time
+    OWN       # the leaf itself, a JAX array; `convert`, if given, says whether it has the program's layout
 
 
 class Delivery(enum.Enum):
@@ -39,7 +40,7 @@ cdef class DispatchInput:
     cdef object convert
     cdef ViewTable table
     cdef bint must_copy, has_copied
-    cdef object number, resident
+    cdef object number, resident, layout
     cdef int repeats
     cdef public int64_t offset
 
@@ -58,6 +59,17 @@ cdef class DispatchInput:
         copy = self.convert(leaf, buffer)
         self.has_copied = True
         return copy
+
+    cdef bint is_acceptable(self, array) except -1:
+        # JAX crashes if it is asked for a deleted array's layout.
+        if array.is_deleted():
+            return False
+        if self.convert is None:
+            return True
+        layout = jax_layout(array)
+        if self.layout is None and self.convert(array, None):
+            self.layout = layout
+        return self.layout is not None and layout == self.layout
 
     cdef object scalar(self, number):
         # Sending a scalar to a GPU costs more than the rest of the call.
@@ -222,7 +234,7 @@ cdef class Dispatch(Route):
             raise
 
     cdef bint gather(self, list inputs, list buffers, list held, Buffer block, list copies) except -1:
-        """Replace each leaf by what XLA gets for it; return whether those are all views and resident scalars."""
+        """Replace each leaf by what XLA gets for it; return whether JAX's checks of those can be skipped."""
         cdef Py_ssize_t index
         cdef DispatchInput dispatch_input
         cdef Buffer buffer
@@ -246,6 +258,8 @@ cdef class Dispatch(Route):
                 if dispatch_input.resident is None:
                     dispatch_input.resident = dispatch_input.convert(inputs[index], buffers[index])
                 inputs[index] = dispatch_input.resident
+            elif dispatch_input.action == OWN:
+                all_ours = all_ours and dispatch_input.is_acceptable(inputs[index])
             elif dispatch_input.action != DONATE:
                 all_ours = False
                 if dispatch_input.action == CONVERT:

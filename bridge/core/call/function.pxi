@@ -33,18 +33,14 @@ cdef object NOBODY = leaf_types.NOBODY
 
 
 cdef int release_owners(list owners) except -1:
-    """XLA unloads an executable's code as it is dropped, which spoils a strict capture unless the thread is relaxed."""
+    """XLA unloads an executable's code as it is dropped."""
     cdef Gpu gpu = gpus_started[len(gpus_started) - 1] if gpus_started else None
-    cdef int mode = 0 if gpu is None else gpu.exchange_capture_mode(CAPTURE_RELAXED)
-    # XLA also makes its own context current, which would take the thread out of a green one.
-    cdef uintptr_t context = 0
+    cdef ThreadState state
     if gpu is not None:
-        gpu.driver.get_context(&context)
+        state = gpu.begin_freeing()
     del owners[:]
-    if context:
-        gpu.driver.set_context(context)
     if gpu is not None:
-        gpu.exchange_capture_mode(mode)
+        gpu.end_freeing(state)
     return 0
 
 

@@ -28,6 +28,10 @@ cdef struct Driver:
     int (*destroy_event)(uintptr_t) noexcept nogil
     int (*exchange_capture_mode)(int*) noexcept nogil
 
+cdef struct ThreadState:
+    int capture_mode
+    uintptr_t context
+
 # In the order of Driver's fields.
 DRIVER_FUNCTIONS = (
     "cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventCreate", "cuEventRecord", "cuStreamWaitEvent",
@@ -48,8 +52,9 @@ cdef class Context:
     cdef Driver driver
     cdef uintptr_t context
     cdef list spare_events
-    # Plus one, or 0 outside a collection. The callback may be added in the middle of one.
-    cdef int mode_before_collection
+    cdef ThreadState before_collection
+    # The callback may be added in the middle of a collection.
+    cdef bint is_collecting
 
     def __init__(self, int ordinal, uintptr_t context, addresses):
         self.ordinal, self.context, self.spare_events = ordinal, context, []
@@ -106,18 +111,27 @@ cdef class Context:
                 self.driver.destroy_event(event)
         return check(status)
 
-    cdef int exchange_capture_mode(self, int mode) noexcept:
-        """Returns the mode that this thread had. XLA makes calls as it frees that only the relaxed one allows."""
-        self.driver.exchange_capture_mode(&mode)
-        return mode
+    cdef ThreadState begin_freeing(self) noexcept:
+        """As XLA frees, it makes calls that only the relaxed capture mode allows, and its own context current."""
+        cdef ThreadState state = ThreadState(CAPTURE_RELAXED, 0)
+        self.driver.exchange_capture_mode(&state.capture_mode)
+        self.driver.get_context(&state.context)
+        return state
+
+    cdef void end_freeing(self, ThreadState state) noexcept:
+        cdef uintptr_t context = 0
+        self.driver.get_context(&context)
+        if state.context and context != state.context:
+            self.driver.set_context(state.context)
+        self.driver.exchange_capture_mode(&state.capture_mode)
 
     def relax_collection(self, phase, info):
-        """For gc.callbacks: the collector may free programs and results in the middle of anybody's capture."""
+        """For gc.callbacks: the collector may free programs and results in anybody's capture or green context."""
         if phase == "start" and not stopped:
-            self.mode_before_collection = self.exchange_capture_mode(CAPTURE_RELAXED) + 1
-        elif self.mode_before_collection:
-            self.exchange_capture_mode(self.mode_before_collection - 1)
-            self.mode_before_collection = 0
+            self.before_collection, self.is_collecting = self.begin_freeing(), True
+        elif self.is_collecting:
+            self.end_freeing(self.before_collection)
+            self.is_collecting = False
 
     cdef inline bint captures(self, uintptr_t stream) except -1:
         cdef int capturing = 0

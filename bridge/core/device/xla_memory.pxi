@@ -19,16 +19,16 @@ cdef class XlaBufferOwner:
     cdef bint exclusive
 
     def __dealloc__(self):
-        cdef int mode
+        cdef ThreadState state
         self.capsule = None
         if stopped:
             return
         if self.gpu is None:
             self.give_back()
         else:
-            mode = self.gpu.exchange_capture_mode(CAPTURE_RELAXED)
+            state = self.gpu.begin_freeing()
             self.give_back()
-            self.gpu.exchange_capture_mode(mode)
+            self.gpu.end_freeing(state)
 
     cdef void give_back(self) noexcept:
         cdef Stream current
