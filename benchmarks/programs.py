@@ -159,6 +159,12 @@ PROGRAMS = {
     "conv float16": Program(conv, [(shape, np.float16) for shape in IMAGES]),
     "conv 1-D": Program(jnp.convolve, [(4096,), (33,)]),
     "conv gradient": Program(jax.grad(lambda x, k: (conv(x, k) ** 2).sum(), (0, 1)), IMAGES, exact=False),
+    "conv gradient, one channel": Program(
+        jax.grad(lambda x, k: (conv(x, k) ** 2).sum(), (0, 1)), [(8, 1, 16, 16), (32, 1, 3, 3)], exact=False
+    ),
+    "conv 1x1 gradient, bfloat16": Program(
+        jax.grad(lambda x, k: (conv(x, k) ** 2).sum()), [((8, 64, 16, 16), BF16), ((32, 64, 1, 1), BF16)]
+    ),
     "fft": Program(lambda x: jnp.abs(jnp.fft.fft(x)), [(64, 1000)]),
     "fft 2-D": Program(jnp.fft.fft2, [((128, 128), np.complex64)]),
     "real fft and back": Program(lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * 0.5), [(8, 4096)]),

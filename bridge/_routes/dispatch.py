@@ -230,7 +230,7 @@ class DispatchRoute(_core.Dispatch):
             # What is compiled already has no other way to run.
             with jax.disable_jit(False):
                 return self.program.call(*inputs)
-        if isinstance(error, jax.errors.JaxRuntimeError) or any(x.is_deleted() for x in _jax_arrays(inputs)):
+        if failures.is_from_xla(error) or any(x.is_deleted() for x in _jax_arrays(inputs)):
             # The program has run, or its inputs are gone.
             raise error
         # JAX checks layouts before it runs anything.

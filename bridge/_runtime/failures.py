@@ -1,6 +1,7 @@
 """What happens when running or copying fails: naming the function, and making room when memory runs out."""
 
 import gc
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -15,6 +16,7 @@ from jaxbridge._jax import command_buffers, internals
 from jaxbridge._runtime import allocators, pending, startup, tapes, usage
 
 T = TypeVar("T")
+_STATUS = re.compile("(INTERNAL|UNKNOWN|FAILED_PRECONDITION|UNIMPLEMENTED|ABORTED|INVALID_ARGUMENT): ")
 
 
 def synchronize() -> None:
@@ -72,13 +74,18 @@ def should_retry(subject: str, error: Exception, may_retry: bool) -> bool:
         raise BridgeExecutionError(
             f"{message} XLA could not update a CUDA graph of its own. Call again: jaxbridge now does without them."
         ) from error
-    if isinstance(error, BridgeDriverError) or (isinstance(error, JaxRuntimeError) and "CUDA_ERROR" in message):
+    if isinstance(error, BridgeDriverError) or (is_from_xla(error) and "CUDA_ERROR" in message):
         raise BridgeExecutionError(f"{message} {_suspect()}") from error
     if isinstance(error, BridgeError) and message != str(error):
         raise type(error)(message) from error.__cause__
-    if isinstance(error, JaxRuntimeError) and not isinstance(error, BridgeError):
+    if is_from_xla(error) and not isinstance(error, BridgeError):
         raise BridgeExecutionError(message) from error
     return False
+
+
+def is_from_xla(error: Exception) -> bool:
+    """JAX's compiled call path raises a failed execution's status as a ValueError."""
+    return isinstance(error, JaxRuntimeError) or (type(error) is ValueError and bool(_STATUS.match(str(error))))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

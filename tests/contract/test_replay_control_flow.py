@@ -45,6 +45,14 @@ def test_loops_and_branches_replay(gpu_lib, counted, name):
     assert [counted(name) for name in ("compiles", "recordings", "replays")] == [1, 1, 5]
 
 
+@pytest.mark.parametrize("capability", [8, 9, 10])
+def test_edges_are_programmatic_only_where_the_machine_code_is_understood(simulation, capability):
+    simulation.driver.capability = capability
+    f = jb.wrap(CONTROL_FLOW["nested"])
+    assert simulation.read(f(simulation.array(X))).tolist() == CONTROL_FLOW["nested"](X).tolist()
+    assert bool(simulation.driver.edge_data) == (capability == 9)
+
+
 def test_an_old_driver_takes_dispatch_for_a_loop_and_says_why(gpu_lib, monkeypatch):
     monkeypatch.setattr(driver, "has_conditional_nodes", lambda: False)
     f, x = jb.wrap(grow), gpu_lib.array(X)

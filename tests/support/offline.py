@@ -7,6 +7,7 @@ import importlib.util
 import mmap
 import pathlib
 import re
+import shutil
 from unittest import mock
 
 import jax
@@ -35,6 +36,14 @@ def plugin_folder():
             if (spec := importlib.util.find_spec(name)) is not None:
                 return pathlib.Path(spec.origin).parent
     return None
+
+
+def ptxas():
+    """The wheel's, or else the toolkit's."""
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    return next(
+        (path for folder in folders for path in pathlib.Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")
+    )
 
 
 @functools.cache

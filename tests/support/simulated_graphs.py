@@ -21,6 +21,7 @@ SIGNATURES = {
     "cuGraphDestroy": 1,
     "cuGraphAddKernelNode": 5,
     "cuGraphAddNode": 6,
+    "cuGraphAddDependencies": 5,
     "cuGraphConditionalHandleCreate": 5,
     "cuFuncGetParamInfo": 4,
     "cuFuncGetAttribute": 3,
@@ -40,7 +41,7 @@ SIGNATURES = {
     "cuStreamUpdateCaptureDependencies": 5,
 }
 SHARED_MEMORY = 1 << 17
-RELAXED = 2
+RELAXED, CAPABILITY = 2, 75
 
 
 def _put(address, value):
@@ -97,6 +98,7 @@ class Graphs:
         self.graphs, self.instances, self.captures, self.kernels, self.conditions = {}, {}, {}, {}, {}
         self._numbers, self._latest, self._bodies, self._order = itertools.count(5000), {}, {}, random.Random(0)
         self.version, self.shared_limits, self._modes = 13000, {}, {}
+        self.capability, self.edge_data = 9, []
 
     def kernel(self, run, sizes, pointers=words_in):
         """`run(arguments, rows)` does its work, and `pointers(arguments)` lists the memory that it uses."""
@@ -229,7 +231,7 @@ class Graphs:
         self.shared_limits[function] = value
 
     def _cuDeviceGetAttribute(self, out, attribute, device):
-        c_int.from_address(out).value = SHARED_MEMORY
+        c_int.from_address(out).value = self.capability if attribute == CAPABILITY else SHARED_MEMORY
 
     def _cuGraphCreate(self, out, flags):
         self.graphs[graph := next(self._numbers)] = {}
@@ -241,6 +243,15 @@ class Graphs:
     def _cuGraphAddKernelNode(self, out, graph, after, count, params):
         launch = self._read(params)
         return (1,) if launch is None else self._add(out, graph, after, count, launch=launch, bodies=None)
+
+    def _cuGraphAddDependencies(self, graph, earlier, later, data, count):
+        nodes = self._bodies[graph] if graph in self._bodies else self.graphs[graph]
+        first, second = (nodes.get(*_words(at, 1)) for at in (earlier, later))
+        # Only an edge between two kernels can carry data.
+        if first is None or first.bodies is not None or second.bodies is not None:
+            return (1,)
+        second.after += _words(earlier, 1)
+        self.edge_data += _words(data, 1)
 
     def _cuGraphConditionalHandleCreate(self, out, graph, context, default, flags):
         self.conditions[handle := next(self._numbers)] = None

@@ -43,7 +43,7 @@ def kernel_on(driver, run, reads, writes, shared=0):
     relocations = [Relocation(8 * at, part.region, part.offset) for at, part in enumerate(parts) if part.nbytes]
     offsets, arguments = tuple(range(0, 8 * len(parts), 8)), struct.pack(f"{len(parts)}Q", *[0] * len(parts))
     code, geometry = Code(b"simulated\0", str(number)), (1, 1, 1, 1, 1, 1, shared)
-    return Kernel(code, geometry, offsets, arguments, tuple(relocations), tuple(reads), tuple(writes))
+    return Kernel(code, geometry, offsets, arguments, tuple(relocations), tuple(reads), tuple(writes), waits_first=True)
 
 
 def _layout(like):

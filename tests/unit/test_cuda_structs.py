@@ -1,5 +1,6 @@
 """The structs and numbers that go to the driver through ctypes, against NVIDIA's own. No GPU is needed."""
 
+import ctypes
 import operator
 
 import pytest
@@ -34,6 +35,12 @@ def test_a_conditional_nodes_parameters():
     ours = cuda_graph.ConditionalParams.from_address(theirs.getPtr())
     assert (ours.node_type[0], ours.type) == (cuda_graph._CONDITIONAL, cuda_graph._SWITCH)
     assert (ours.handle, ours.size, ours.context) == (3, 4, 5)
+
+
+def test_a_programmatic_edge():
+    kind = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    theirs = filled(cu.CUgraphEdgeData, from_port=cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, type=int(kind))
+    assert ctypes.c_uint64.from_address(theirs.getPtr()).value == cuda_graph._PROGRAMMATIC_EDGE
 
 
 def test_a_copys_parameters():
@@ -71,6 +78,9 @@ NUMBERS = [
     (cuda_graph, "_STATIC_SHARED_BYTES", "CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"),
     (cuda_graph, "_DYNAMIC_SHARED_LIMIT", "CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"),
     (cuda_graph, "_DEVICE_SHARED_LIMIT", "CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    (cuda_graph, "_MAJOR_CAPABILITY", "CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR"),
+    (captured_graph, "_BUFFER_POINTER", "CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT"),
+    (captured_graph, "_BUFFER_SIZE", "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT"),
     (capture, "_RELEASE_THRESHOLD", "CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD"),
     (driver, "RELAXED", "CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED"),
     (driver, "_HOST_MEMORY", "CUmemorytype.CU_MEMORYTYPE_HOST"),

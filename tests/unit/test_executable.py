@@ -126,6 +126,12 @@ def test_loops_branches_and_regions():
     assert (told.refusal, told.has_open_loop, told.has_exit, told.has_captures) == (None, True, False, False)
 
 
+@pytest.mark.parametrize("enabled", [False, True])
+def test_kernels_may_be_launched_early_only_if_xla_has_made_them_wait(enabled):
+    found = read(looped, X, options={"xla_gpu_enable_pdl": enabled})
+    assert any(kernel.waits_first for kernel in nodes_of(found, Kernel)) == enabled
+
+
 def test_a_scan_that_was_compiled_with_xlas_default_passes_is_refused():
     def scanned(x):
         return lax.scan(lambda c, row: (c + lax.optimization_barrier(row), row), x[0], x)
