@@ -24,7 +24,8 @@ class Machine:
         return self.xp is not np
 
     def array(self, values: np.ndarray) -> Any:
-        return self.xp.array(values)
+        """In C order, as jax.device_put leaves the peers' arguments."""
+        return self.xp.array(values, order="C")
 
     def to_host(self, array: Any) -> np.ndarray:
         return array.get() if hasattr(array, "get") else np.asarray(array)

@@ -1,6 +1,7 @@
 """Finding a function's result shapes with fake tensors, and leaving nothing of that run behind."""
 
 import gc
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +50,14 @@ class _PartlyFake(TorchDispatchMode):  # type: ignore[misc]
             gc.collect()
         return bool(self._invalid)
 
+    def has_lasting_survivors(self) -> bool:
+        """Autograd's thread for a GPU holds the gradients for a moment after it has handed them over."""
+        for seconds in (0, 0.001, 0.01, 0.1, 0.4):
+            time.sleep(seconds)
+            if not self.has_survivors():
+                return False
+        return True
+
     def is_invalid(self, tensor: Tensor) -> bool:
         return isinstance(tensor, FakeTensor) or operations.storage_of(tensor) in self._invalid
 
@@ -95,7 +104,7 @@ def infer_specs(fn: Flat, specs: Sequence[Spec]) -> list[Spec]:
             snapshot.restore_modules()
             if mode.has_survivors():
                 snapshot.restore_holders_of(mode.is_invalid)
-        if mode.has_survivors():
+        if mode.has_lasting_survivors():
             raise ValueError("it keeps a tensor without values where that cannot be undone. Clear that cache")
         return found
     raise failures[0]

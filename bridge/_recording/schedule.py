@@ -1,6 +1,6 @@
 """From a program in XLA's order to the graph that CUDA runs. Pure functions.
 
-Counted loops are unrolled, neighbouring copies become one kernel, and nodes are ordered only where their slices clash.
+Counted loops are unrolled, neighbouring copies become one kernel, and kernels are ordered only where slices clash.
 """
 
 import itertools
@@ -224,6 +224,9 @@ def _may_join(group: Sequence[Copy], copy: Copy) -> bool:
 def _ordered(steps: Sequence[Step]) -> Graph:
     """Each node waits for the latest that it clashes with, leaving out any edge that others imply.
 
+    Nothing runs beside a conditional node. With such nodes in parallel inside a loop, as NUTS has them, the GPU hung
+    under driver 580.
+
     Sets of nodes are the bits of an integer. Each written region is cut into cells at the ends of all its slices.
     """
     nodes = tuple(_merged(steps))
@@ -238,9 +241,10 @@ def _ordered(steps: Sequence[Step]) -> Graph:
 
     writers, users = [0] * len(cells), [0] * len(cells)
     ancestors: list[int] = []
-    edges = []
+    edges, barrier = [], 0
     for index, node in enumerate(nodes):
-        own, needed, written = 1 << index, 0, cells_of(node.writes)
+        own, written = 1 << index, cells_of(node.writes)
+        needed, barrier = (own - 1, own) if isinstance(node, Conditional) else (barrier, barrier)
         for cell in cells_of(node.reads) - written:
             needed |= writers[cell]
             users[cell] |= own

@@ -42,8 +42,8 @@ def start() -> None:
             if not _started:
                 with driver.context_kept():
                     _start_backends()
+                    _core.start(internals.entry_points())
                 annotation.follow_environment()
-                _core.start(internals.entry_points())
                 atexit.register(_stop)
                 gc.callbacks.append(_core.drop_queued_owners)
                 _started = True

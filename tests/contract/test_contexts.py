@@ -9,7 +9,9 @@ from libraries import FAST_PATHS, Simulated, run_python
 from simulated import GREEN, GREEN_LEGACY
 
 import jaxbridge as jb
+from jaxbridge._jax import internals
 from jaxbridge._program import compilation
+from jaxbridge._runtime import startup
 
 X = np.arange(8, dtype=np.float32)
 
@@ -48,6 +50,21 @@ def test_dropping_a_function_leaves_a_green_context_current(simulation, is_in_a_
     simulation.driver.context = GREEN
     del f
     gc.collect()
+    assert simulation.driver.context == GREEN
+
+
+def test_starting_jax_leaves_a_green_context_current(simulation, monkeypatch):
+    entry_points = internals.entry_points
+
+    def start_as_xla_does():
+        simulation.driver.context = 1
+        return entry_points()
+
+    monkeypatch.setattr(internals, "entry_points", start_as_xla_does)
+    monkeypatch.setattr(startup, "_started", False)
+    monkeypatch.setattr(gc, "callbacks", [])
+    simulation.driver.context = GREEN
+    startup.start()
     assert simulation.driver.context == GREEN
 
 

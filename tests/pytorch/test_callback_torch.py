@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import signal
+import threading
 import weakref
 
 import jax
@@ -401,3 +402,11 @@ def test_a_tensordict_passes_in_and_out():
         tensordict.TensorDict({"x": torch.ones(2), "inner": {"y": torch.ones(2)}}, [2])
     )
     assert (type(back), back["inner", "y"].tolist()) == (tensordict.TensorDict, [2, 2])
+
+
+def test_specs_are_inferred_although_another_thread_lets_go_of_a_tensor_late():
+    def double(x):
+        threading.Timer(0.05, id, [x]).start()
+        return x * 2
+
+    assert jax.eval_shape(callback(double), ramp(2)).shape == (2,)

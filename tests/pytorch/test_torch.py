@@ -246,6 +246,8 @@ def test_nothing_keeps_a_tensor_alive(device):
     y = f(x)
     references = list(map(weakref.ref, [x, y, *gradients(y, x), f(x.detach())]))
     del x, y
+    # Autograd's thread lets go of a gradient only as it turns to its next task.
+    torch.ones(1, device=device, requires_grad=True).exp().backward()
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
 

@@ -30,6 +30,8 @@ def check_order(graph):
         ancestors.append({edge.after for edge in edges}.union(*(ancestors[edge.after] for edge in edges)))
         reads, writes = touched[index]
         for earlier, (their_reads, their_writes) in enumerate(touched[:index]):
+            if isinstance(node, Conditional) or isinstance(graph.nodes[earlier], Conditional):
+                assert earlier in ancestors[index], f"nodes {earlier} and {index} may run together, which can hang"
             if _meet(writes, their_reads | their_writes) or _meet(reads, their_writes):
                 assert earlier in ancestors[index], f"node {index} does not follow node {earlier}"
                 count += 1
