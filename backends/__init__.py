@@ -1,9 +1,9 @@
 """The built-in backends. Each loads when its library is first seen or asked for."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
 
 from jaxbridge._base.backend import Backend
 from jaxbridge._base.errors import INSTALL_CUDA
@@ -23,7 +23,7 @@ def _has_torch_compiler() -> bool:
 vars(_has_torch_compiler)["_dynamo_marked_constant"] = True
 
 
-def _trace_with_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _trace_with_torch(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if not _has_torch_compiler():
         return NotImplemented
     # torch.compile carries import statements out as it reads them.

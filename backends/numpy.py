@@ -12,7 +12,7 @@ def _wrap_pointer(
     pointer: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     device: int,
     owner: Any,
 ) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
+
 from jaxbridge import _models
 from jaxbridge._arrays.asarray import asarray
 from jaxbridge._base import registry
@@ -35,10 +37,10 @@ class Module(JaxModule):
 
     def __init__(
         self,
-        model: Any,
-        state: Any = None,
+        model: object,
+        state: object = None,
         *,
-        forward: Callable[..., Any] | None = None,
+        forward: Callable[..., object] | None = None,
         residuals: Literal["recompute", "save"] = "save",
     ) -> None:
         options = Options(residuals=residuals)
@@ -61,7 +63,9 @@ class Module(JaxModule):
         return form.rebuild(form.merge(*([asarray(x.detach(), to="jax") for x in side] for side in sides)))
 
 
-def functional(module: Any) -> tuple[Callable[..., tuple[Any, dict[str, Any]]], dict[str, Any], dict[str, Any]]:
+def functional(
+    module: Any,
+) -> tuple[Callable[..., tuple[Any, dict[str, jax.Array]]], dict[str, jax.Array], dict[str, jax.Array]]:
     """A torch module as `apply, params, buffers`: a pure JAX function, and two dicts of JAX arrays.
 
     `apply(params, buffers, *args, key=None, **kwargs)` returns the module's result and its new buffers. It can be

@@ -1,7 +1,7 @@
 """CuPy arrays, in device or managed memory."""
 
 import operator
-from typing import Any
+from collections.abc import Sized
 
 import cupy
 import ml_dtypes
@@ -21,15 +21,15 @@ def _wrap_pointer(
     pointer: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     device: int,
-    owner: Any,
-) -> Any:
+    owner: Sized,
+) -> cupy.ndarray:
     memory = cupy.cuda.UnownedMemory(pointer, len(owner), owner, device)
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], device: int | None) -> Any:
+def _allocate(shape: tuple[int, ...], dtype: np.dtype, device: int | None) -> cupy.ndarray:
     with cupy.cuda.Device(device):
         return cupy.empty(shape, dtype)
 
@@ -39,7 +39,7 @@ def _pool_bytes(device: int) -> int:
         return int(cupy.get_default_memory_pool().total_bytes())
 
 
-def _make_contiguous(array: Any) -> Any:
+def _make_contiguous(array: cupy.ndarray) -> cupy.ndarray:
     with array.device:
         if _supports_dtype(array.dtype):
             return array.copy(order="C")
@@ -48,7 +48,7 @@ def _make_contiguous(array: Any) -> Any:
         return cupy.ndarray(array.shape, array.dtype, raw.data)
 
 
-def _supports_dtype(dtype: np.dtype[Any]) -> bool:
+def _supports_dtype(dtype: np.dtype) -> bool:
     # Asking CuPy will not do: it goes by the type's letter, and takes one float8 for an integer.
     return dtype.type.__module__ == "numpy" or dtype.type is ml_dtypes.bfloat16
 

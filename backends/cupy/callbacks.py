@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ import cupy
 
 
 @functools.lru_cache(64)
-def _external(stream: int | None, device: int) -> Any:
+def _external(stream: int | None, device: int) -> cupy.cuda.Stream:
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
@@ -22,20 +23,22 @@ class Scope:
     def __enter__(self) -> None:
         self._stream.__enter__()
 
-    def __exit__(self, *failure: Any) -> None:
+    def __exit__(self, *failure: object) -> None:
         self._stream.__exit__(*failure)
         # Leaving a stream goes back to the last that was entered, and forgets one that was chosen by use().
         self._own.use()
 
 
-def _take_block(allocate: Any, blocks: list[tuple[Any, int]], nbytes: int) -> Any:
+def _take_block(
+    allocate: Callable[[int], cupy.cuda.MemoryPointer], blocks: list[tuple[cupy.cuda.MemoryPointer, int]], nbytes: int
+) -> cupy.cuda.MemoryPointer:
     # The gap keeps one block's end from being the start of the next.
     memory = allocate(nbytes + 512)
     blocks.append((memory, nbytes))
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.ptr, nbytes, memory, memory.device_id), 0)
 
 
-def _return_blocks(pool: Any, device: int) -> None:
+def _return_blocks(pool: cupy.cuda.MemoryPool, device: int) -> None:
     with cupy.cuda.Device(device):
         pool.free_all_blocks()
 
@@ -44,7 +47,7 @@ class PrivatePool:
     """Its blocks come from the usual allocator, since freeing them to the driver would wait for the GPU."""
 
     def __init__(self, device: int) -> None:
-        self._blocks: list[tuple[Any, int]] = []
+        self._blocks: list[tuple[cupy.cuda.MemoryPointer, int]] = []
         self._pool = cupy.cuda.MemoryPool(functools.partial(_take_block, cupy.cuda.get_allocator(), self._blocks))
         # A CuPy pool that is dropped keeps its free blocks for good.
         weakref.finalize(self, _return_blocks, self._pool, device).atexit = False

@@ -79,7 +79,7 @@ def _expect(condition: bool, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _state(array: Any) -> tuple[Any, ...]:
+def _state(array: cupy.ndarray) -> tuple[object, ...]:
     described = array.shape, array.strides, array.dtype, array.size, array.base, repr(array.flags)
     return type(array), array.data.ptr, array.data.device_id, described
 

@@ -18,7 +18,7 @@ _is_grad_enabled = torch.is_grad_enabled
 _OLD_BATCH_LEVELS = 64
 
 
-def apply(operation: Operation, arguments: Sequence[Any]) -> Sequence[Any]:
+def apply(operation: Operation, arguments: Sequence[object]) -> Sequence[object]:
     count = len(operation.out_specs)
     if (operation.has_callbacks or operation.saves_residuals) and operation.is_pure:
         tracked = [at for at, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad]
@@ -30,24 +30,24 @@ def apply(operation: Operation, arguments: Sequence[Any]) -> Sequence[Any]:
             else (inputs and not (is_transformed or _is_dynamic(arguments)))
         ):
             operation = operation.saving(inputs)
-    results: Sequence[Any] = (_Transformable if internals.under_transform() else _JaxFunction).apply(
+    results: Sequence[object] = (_Transformable if internals.under_transform() else _JaxFunction).apply(
         operation, *arguments
     )
     return results[:count]
 
 
-def _is_dynamic(arguments: Sequence[Any]) -> bool:
+def _is_dynamic(arguments: Sequence[object]) -> bool:
     """What is saved may differ from size to size, so a graph for all sizes runs the function again instead."""
     return internals.is_tracing() and symbolic.is_symbolic(custom_op.shapes_of(arguments))
 
 
-def _compute(operation: Operation, *arguments: Any) -> tuple[Any, ...]:
+def _compute(operation: Operation, *arguments: object) -> tuple[object, ...]:
     if internals.is_tracing():
         return custom_op.add_node(operation, arguments)
     return tuple(operation(*arguments))
 
 
-def _remember(ctx: FunctionCtx, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+def _remember(ctx: FunctionCtx, inputs: Sequence[object], results: Sequence[Any]) -> None:
     ctx.operation, *arguments = inputs
     if ctx.operation.saved_count:
         arguments += results[-ctx.operation.saved_count :]
@@ -66,11 +66,11 @@ def _arguments(ctx: FunctionCtx) -> list[Any]:
     return list(tensors) if ctx.others is None else [next(tensors) if x is None else x for x in ctx.others]
 
 
-def _backward(ctx: FunctionCtx, *cotangents: Any) -> tuple[Any, ...]:
+def _backward(ctx: FunctionCtx, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
     is_needed = ctx.needs_input_grad[1:]
     inputs = [index for index, needs in enumerate(is_needed) if needs]
     outputs = [index for index, x in enumerate(cotangents) if x is not None]
-    gradients: list[Any] = [None] * len(is_needed)
+    gradients: list[Tensor | None] = [None] * len(is_needed)
     if inputs and outputs:
         arguments = _arguments(ctx)
         results = _apply_to_seeds(ctx, ctx.operation.vjp(inputs, outputs), arguments, [cotangents[i] for i in outputs])
@@ -80,7 +80,7 @@ def _backward(ctx: FunctionCtx, *cotangents: Any) -> tuple[Any, ...]:
     return None, *gradients
 
 
-def _jvp(ctx: FunctionCtx, unused: None, *tangents: Any) -> tuple[Any, ...]:
+def _jvp(ctx: FunctionCtx, unused: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     is_smooth = [jax.numpy.issubdtype(spec.dtype, jax.numpy.inexact) for spec in ctx.operation.out_specs]
     inputs = [index for index, x in enumerate(tangents) if x is not None and (x.is_floating_point() or x.is_complex())]
     operation = ctx.operation.jvp(inputs, [index for index, smooth in enumerate(is_smooth) if smooth])
@@ -88,7 +88,9 @@ def _jvp(ctx: FunctionCtx, unused: None, *tangents: Any) -> tuple[Any, ...]:
     return tuple(next(results) if smooth else None for smooth in is_smooth)
 
 
-def _apply_to_seeds(ctx: FunctionCtx, operation: Operation, arguments: list[Any], seeds: list[Any]) -> Sequence[Any]:
+def _apply_to_seeds(
+    ctx: FunctionCtx, operation: Operation, arguments: list[object], seeds: list[Tensor]
+) -> Sequence[Tensor]:
     for seed in seeds:
         # `is_grads_batched` and `vectorize` batch the seeds by an older vmap, which knows no custom rules.
         if internals.is_old_batch(seed):
@@ -116,7 +118,7 @@ class _JaxFunction(torch.autograd.Function):  # type: ignore[misc]
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
     @staticmethod
-    def forward(ctx: FunctionCtx, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: FunctionCtx, *inputs: Any) -> tuple[object, ...]:
         results = _compute(*inputs)
         _remember(ctx, inputs, results)
         return results
@@ -132,6 +134,8 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *arguments: Any) -> tuple[Any, Any]:
+    def vmap(
+        info: Any, axes: Sequence[int | None], operation: Operation, *arguments: object
+    ) -> tuple[tuple[object, ...], tuple[int | None, ...]]:
         results = tuple(apply(operation.vmap(axes[1:], int(info.batch_size)), arguments))
         return results, tuple(0 if isinstance(y, Tensor) else None for y in results)

@@ -34,7 +34,7 @@ def _before_write(tensor: Tensor) -> str | None:
     return None
 
 
-def _from_dlpack(producer: Any) -> Any:
+def _from_dlpack(producer: Any) -> Tensor:
     # The streams are ordered already. Given a bare capsule, torch does not ask about them.
     return torch.from_dlpack(producer.__dlpack__(max_version=(1, 0)))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from jaxbridge._backends.torch.tensors import TORCH_DTYPES
 
 
-def cast(tensor: Tensor, dtype: np.dtype[Any]) -> Any:
+def cast(tensor: Tensor, dtype: np.dtype) -> Tensor:
     return tensor.detach().to(TORCH_DTYPES[dtype])
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxbridge._backends.torch.internals import SUPPORTED_NODES
 _LEFT_ALONE = "builtins", "collections", "torch"
 _PLACEHOLDER = object()
 
-_seen: set[Any] = set()
+_seen: set[object] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,8 @@ class _Layout:
     """A container without its children. Torch's context need not be hashable."""
 
     kind: type
-    keys: tuple[Any, ...]
-    context: Any = dataclasses.field(hash=False)
+    keys: tuple[Hashable, ...]
+    context: object = dataclasses.field(hash=False)
 
 
 class StandIn:
@@ -32,25 +32,25 @@ class StandIn:
 
     __slots__ = ("_children", "_layout")
 
-    def __init__(self, layout: _Layout, children: Sequence[Any]) -> None:
+    def __init__(self, layout: _Layout, children: Sequence[object]) -> None:
         self._layout, self._children = layout, children
 
-    def keys(self) -> tuple[Any, ...]:
+    def keys(self) -> tuple[Hashable, ...]:
         return self._layout.keys
 
     def values(self) -> tuple[Any, ...]:
         return tuple(self._children)
 
-    def items(self) -> tuple[tuple[Any, Any], ...]:
+    def items(self) -> tuple[tuple[Hashable, Any], ...]:
         return tuple(zip(self._layout.keys, self._children, strict=True))
 
     def __len__(self) -> int:
         return len(self._children)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._layout.keys)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Hashable) -> Any:
         return dict(zip(self._layout.keys, self._children, strict=True))[key]
 
     def __getattr__(self, name: str) -> Any:
@@ -62,7 +62,7 @@ class StandIn:
         return f"<{self._layout.kind.__name__} of {dict(self)}>"
 
 
-def _flatten(container: Any) -> tuple[Sequence[Any], _Layout]:
+def _flatten(container: Any) -> tuple[Sequence[object], _Layout]:
     if type(container) is StandIn:
         return container._children, container._layout  # noqa: SLF001
     if type(container) is ParameterDict:
@@ -72,19 +72,19 @@ def _flatten(container: Any) -> tuple[Sequence[Any], _Layout]:
     return children, _Layout(type(container), _keys(container, len(children)), context)
 
 
-def _keys(container: Any, count: int) -> tuple[Any, ...]:
+def _keys(container: object, count: int) -> tuple[Hashable, ...]:
     names = list(container.keys()) if isinstance(container, Mapping) else []
     if not names and dataclasses.is_dataclass(container):
         names = [each.name for each in dataclasses.fields(container) if getattr(container, each.name, None) is not None]
     return tuple(names if len(names) == count else range(count))
 
 
-def _flatten_with_keys(container: Any) -> tuple[Iterable[tuple[Any, Any]], _Layout]:
+def _flatten_with_keys(container: object) -> tuple[Iterable[tuple[jax.tree_util.DictKey, object]], _Layout]:
     children, layout = _flatten(container)
     return list(zip(map(jax.tree_util.DictKey, layout.keys), children, strict=True)), layout
 
 
-def _unflatten(layout: _Layout, children: Iterable[Any]) -> Any:
+def _unflatten(layout: _Layout, children: Iterable[object]) -> object:
     children = list(children)
     if layout.kind is ParameterDict:
         # It would make a new Parameter of any other tensor, and so cut that off from its gradient.

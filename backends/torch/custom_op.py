@@ -3,7 +3,6 @@
 import uuid
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +22,14 @@ class TracingError(BridgeError, RuntimeError):
 class _Node:
     """An operation with its arguments other than tensors, in whose places are None. It serves any sizes."""
 
-    def __init__(self, operation: Operation, others: list[Any]) -> None:
+    def __init__(self, operation: Operation, others: list[object]) -> None:
         self.operation, self.others = operation, others
         # Graphs are cached on disk and exported, and must not find another process's function by this name.
         self.name = f"{operation.name} {uuid.uuid4().hex}"
         self._resized: dict[Shapes, Operation] = {}
         self._solutions: dict[Pattern, Pattern | None] = {}
 
-    def arguments(self, tensors: list[Tensor]) -> list[Any]:
+    def arguments(self, tensors: list[Tensor]) -> list[object]:
         remaining = iter(tensors)
         return [next(remaining) if other is None else other for other in self.others]
 
@@ -79,15 +78,15 @@ def _predicts(pattern: Pattern, results: Pattern, operation: Operation, traced: 
     return expected == [(spec.shape, spec.dtype) for spec in operation.out_specs]
 
 
-def shapes_of(arguments: Sequence[Any]) -> Shapes:
+def shapes_of(arguments: Sequence[object]) -> Shapes:
     return tuple(tuple(getattr(x, "shape", ())) for x in arguments)
 
 
 _by_name: weakref.WeakValueDictionary[str, _Node] = weakref.WeakValueDictionary()
-_by_call: weakref.WeakValueDictionary[tuple[Any, ...], _Node] = weakref.WeakValueDictionary()
+_by_call: weakref.WeakValueDictionary[tuple[int | str, ...], _Node] = weakref.WeakValueDictionary()
 
 
-def add_node(operation: Operation, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def add_node(operation: Operation, arguments: Sequence[object]) -> tuple[Tensor, ...]:
     if not operation.is_pure:
         raise TracingError(f"{operation.name} has a side effect, which a graph may merge or drop. Call it outside.")
     for spec in operation.out_specs:
@@ -115,14 +114,14 @@ def _find(name: str) -> _Node:
     return node
 
 
-def _run(tensors: list[Tensor], name: str) -> list[Any]:
+def _run(tensors: list[Tensor], name: str) -> list[Tensor]:
     arguments = (node := _find(name)).arguments(tensors)
     results = node.operation_for(shapes_of(arguments))(*arguments)
     # The graph was traced for C order, and a function may ask XLA for another.
     return [y.contiguous() for y in results]
 
 
-def _run_fake(tensors: list[Tensor], name: str) -> list[Any]:
+def _run_fake(tensors: list[Tensor], name: str) -> list[Tensor]:
     node = _find(name)
     device, shapes = torch_device(node.operation.device), node.out_shapes(shapes_of(node.arguments(tensors)))
     pairs = zip(shapes, node.operation.out_specs, strict=True)

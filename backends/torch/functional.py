@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.typing import ArrayLike
 from torch import Tensor
 
 import jaxbridge
@@ -39,7 +40,7 @@ class _Static:
     """An argument that is no array. Its type tells 1 from True."""
 
     kind: type
-    value: Any
+    value: Hashable
 
 
 class Apply:
@@ -49,7 +50,7 @@ class Apply:
         self._model = model = _Model(module)
         self.__name__ = model.name
 
-        def forward(*args: Any) -> Any:
+        def forward(*args: Any) -> object:
             return model.run(*args)
 
         forward.__name__ = model.name
@@ -64,7 +65,15 @@ class Apply:
         arrays = {name: _to_jax(f"{model.name}: {name}", tensor) for name, tensor in model.tensors().items()}
         return {name: arrays[name] for name in model.params}, {name: arrays[name] for name in model.buffers}
 
-    def __call__(self, params: Arrays, buffers: Arrays, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self,
+        params: Mapping[str, ArrayLike],
+        buffers: Mapping[str, jax.Array],
+        /,
+        *args: object,
+        key: ArrayLike | None = None,
+        **kwargs: object,
+    ) -> tuple[Any, Arrays]:
         model = self._model
         model.check("params", params, model.params)
         model.check("buffers", buffers, model.buffers)
@@ -78,7 +87,7 @@ class Apply:
         changed = {name: value.astype(buffers[name].dtype) for name, value in jax.lax.stop_gradient(changed).items()}
         return result, {**buffers, **changed}
 
-    def _run(self, arguments: tuple[Any, ...]) -> Any:
+    def _run(self, arguments: tuple[object, ...]) -> Any:
         try:
             return self._call(*arguments)
         except TypeError as error:
@@ -90,14 +99,14 @@ class Apply:
         return results
 
 
-def _seed(name: str, key: Any) -> Any:
+def _seed(name: str, key: ArrayLike) -> jax.Array:
     try:
         return jax.random.bits(key, (2,), jnp.uint32)
     except (TypeError, ValueError) as error:
         raise ModelTypeError(f"{name}: key is not one PRNG key ({error}). Pass jax.random.key(0).") from error
 
 
-def _as_argument(leaf: Any) -> Any:
+def _as_argument(leaf: object) -> object:
     is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
     if is_array or not jax.tree_util.all_leaves([leaf]):
         return leaf
@@ -128,7 +137,7 @@ class _Model:
         self.name, self._module = type(module).__name__, module
         self._modes = [(part, part.training) for part in module.modules()]
         # A tied tensor has several places, and the name of the first.
-        self._places: dict[str, list[tuple[dict[str, Any], str]]] = {}
+        self._places: dict[str, list[tuple[dict[str, Tensor | None], str]]] = {}
         names: dict[int, str] = {}
         saved: set[str] = set()
         for prefix, part in module.named_modules():
@@ -151,10 +160,10 @@ class _Model:
         # Frozen parameters do not change, so they need not be copied out.
         self._changing = [name for name in self.buffers if not is_parameter[name]]
 
-    def tensors(self) -> Arrays:
+    def tensors(self) -> dict[str, Tensor]:
         return {name: table[key] for name, ((table, key), *_) in self._places.items()}
 
-    def check(self, label: str, given: Any, names: list[str]) -> None:
+    def check(self, label: str, given: object, names: list[str]) -> None:
         if not isinstance(given, Mapping):
             raise ModelTypeError(f"{self.name}: {label} is a {type(given).__name__}. Pass the dict from functional.")
         for name in sorted(given.keys() ^ set(names), key=str):
@@ -166,11 +175,11 @@ class _Model:
                     f"{self.name}: {label}[{name!r}] has shape {shape}. Pass an array of shape {self._types[name][0]}."
                 )
 
-    def specs_from_zeros(self, state: Arrays, seed: Any, *specs: Any) -> Any:
-        def zeros(spec: Any) -> Any:
+    def specs_from_zeros(self, state: dict[str, Any], seed: jax.ShapeDtypeStruct | None, *specs: object) -> object:
+        def zeros(spec: jax.ShapeDtypeStruct) -> Tensor:
             return torch.zeros(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device=self._device)
 
-        def spec_of(tensor: Tensor) -> Any:
+        def spec_of(tensor: Tensor) -> jax.ShapeDtypeStruct:
             if not isinstance(tensor, torch.Tensor):
                 raise ModelTypeError(
                     f"it returns a {type(tensor).__name__}, which is neither a tensor nor a known container. "
@@ -187,7 +196,14 @@ class _Model:
         containers.register_containers()
         return jax.tree.map(spec_of, jax.tree.map(lambda y: tuple(y) if isinstance(y, tuple) else y, results))
 
-    def run(self, state: Arrays, seed: Any, widens: _Static, args: Any, kwargs: Any) -> tuple[Any, Arrays]:
+    def run(
+        self,
+        state: dict[str, Tensor],
+        seed: Tensor | None,
+        widens: _Static,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> tuple[object, dict[str, Tensor]]:
         # Any one argument tells where the run is, and whether it is only for shapes.
         first = next(iter(state.values() or jax.tree.leaves((seed, args, kwargs))), None)
         device = self._device if first is None else first.device
@@ -208,7 +224,9 @@ class _Model:
             after = self.tensors() if self._changing else {}
         return result, {name: after[name].detach() for name in self._changing}
 
-    def _call_seeded(self, seed: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    def _call_seeded(
+        self, seed: Tensor | None, device: torch.device, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         before = operations.random_state(device)
         if seed is not None:
             low, high = seed.tolist()
@@ -232,7 +250,7 @@ class _Model:
         return result
 
     @contextmanager
-    def _holding(self, state: Arrays) -> Iterator[None]:
+    def _holding(self, state: dict[str, Tensor]) -> Iterator[None]:
         """The module with these tensors and its recorded modes. Afterwards its attributes are as they were."""
         with _lock:
             tables = [table for part, _ in self._modes for table in (vars(part), *internals.own_tensors(part))]

@@ -16,7 +16,7 @@ class TorchGradients:
     def enabled(self) -> Any:
         return torch.enable_grad()
 
-    def copy(self, tensor: Tensor, device: int) -> Any:
+    def copy(self, tensor: Tensor, device: int) -> Tensor:
         return tensor.to(torch_device(device), copy=True, memory_format=torch.contiguous_format)
 
     def copy_into(self, dst: Tensor, src: Tensor, offset: int) -> str | None:

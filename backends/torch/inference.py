@@ -39,9 +39,9 @@ class _PartlyFake(TorchDispatchMode):  # type: ignore[misc]
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._new: set[int] = set()
         # Fake tensors, and the storage of new real ones that have missed a write.
-        self._invalid: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._invalid: weakref.WeakValueDictionary[int, Tensor | torch.UntypedStorage] = weakref.WeakValueDictionary()
 
-    def argument(self, spec: Spec, device: str) -> Any:
+    def argument(self, spec: Spec, device: str) -> Tensor:
         tensor = torch.empty(spec[0], dtype=TORCH_DTYPES[spec[1]], device=device)
         return self._invalid.setdefault(id(tensor), tensor)
 
@@ -61,10 +61,16 @@ class _PartlyFake(TorchDispatchMode):  # type: ignore[misc]
     def is_invalid(self, tensor: Tensor) -> bool:
         return isinstance(tensor, FakeTensor) or operations.storage_of(tensor) in self._invalid
 
-    def _fake(self, tensor: Tensor) -> Any:
+    def _fake(self, tensor: Tensor) -> FakeTensor:
         return tensor if isinstance(tensor, FakeTensor) else self.fake_mode.from_tensor(tensor, static_shapes=True)
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operation: Any,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         written = [x for x in operations.written(operation, args, kwargs) if not isinstance(x, FakeTensor)]
         is_harmless = not operations.may_draw(operation) and self._new.issuperset(map(operations.storage_of, written))

@@ -52,7 +52,7 @@ class JaxModule(nn.Module):  # type: ignore[misc]
             found.append(node)
         return found
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         parameters, buffers = self._tensors(self._parameter_paths), self._tensors(self._buffer_paths)
         tensors = parameters or buffers or [x for x in args if isinstance(x, Tensor)]
         device = tensors[0].device if tensors else torch.device("cpu")

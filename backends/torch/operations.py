@@ -13,7 +13,7 @@ from jaxbridge._backends.torch.internals import TorchDispatchMode, tree_leaves
 RandomState = list[Any]
 
 
-def tensors_in(tree: Any) -> list[Any]:
+def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -31,7 +31,7 @@ def _written_arguments(operation: Any) -> list[tuple[int, str]]:
     ]
 
 
-def written(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+def written(operation: Any, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[Tensor]:
     for at, name in _written_arguments(operation):
         yield from tensors_in(args[at] if at < len(args) else kwargs.get(name))
 
@@ -47,7 +47,7 @@ def may_draw(operation: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operation.tags
 
 
-def generators(device: torch.device) -> list[Any]:
+def generators(device: torch.device) -> list[torch.Generator]:
     # A GPU's generator refuses to be read during a capture, and then to be used.
     is_readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if is_readable else [])]
@@ -75,7 +75,13 @@ class Draws(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.device, self.names = device, list[str]()
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operation: Any,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         before = random_state(self.device) if may_draw(operation) else None
         result = operation(*args, **(kwargs or {}))
         if before is not None and has_drawn(self.device, before):

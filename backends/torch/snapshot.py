@@ -21,15 +21,15 @@ _UNSET = object()
 class Snapshot:
     """It follows closures, the globals that code names, attributes and containers."""
 
-    def __init__(self, fn: Any) -> None:
-        self.modules: list[Any] = []
+    def __init__(self, fn: object) -> None:
+        self.modules: list[torch.nn.Module] = []
         # Each holder of references, what it held, and whether it is part of a module.
-        self._contents: dict[int, tuple[Any, list[Any], bool]] = {}
+        self._contents: dict[int, tuple[object, list[object], bool]] = {}
         self._walk([fn], in_module=False)
         self._walk(list(self.modules), in_module=True)
 
     def _walk(self, waiting: list[Any], in_module: bool) -> None:
-        seen: dict[int, Any] = {}
+        seen: dict[int, object] = {}
         while waiting:
             if id(thing := waiting.pop()) in seen:
                 continue
@@ -51,7 +51,7 @@ class Snapshot:
             if in_module and _has_changed(holder, held):
                 _refill(holder, held)
 
-    def restore_holders_of(self, is_unwanted: Callable[[Any], bool]) -> None:
+    def restore_holders_of(self, is_unwanted: Callable[[torch.Tensor], bool]) -> None:
         """Whatever has gained such a tensor, and the variables of closures, which may describe it."""
         for holder, held, _ in self._contents.values():
             if _has_changed(holder, held):
@@ -60,8 +60,8 @@ class Snapshot:
                 if isinstance(holder, types.CellType) or any(map(is_unwanted, self._tensors_in(gained))):
                     _refill(holder, held)
 
-    def _tensors_in(self, waiting: list[Any]) -> Iterator[Any]:
-        seen: dict[int, Any] = {}
+    def _tensors_in(self, waiting: list[object]) -> Iterator[torch.Tensor]:
+        seen: dict[int, object] = {}
         while waiting:
             if id(thing := waiting.pop()) not in seen and id(thing) not in self._contents:
                 seen[id(thing)] = thing
@@ -70,16 +70,16 @@ class Snapshot:
                 waiting += _referents(thing)
 
 
-def _has_changed(holder: Any, held: list[Any]) -> bool:
+def _has_changed(holder: object, held: list[object]) -> bool:
     now = _held(holder)
     return len(now) != len(held) or any(map(operator.is_not, now, held))
 
 
-def _is_own(thing: Any) -> bool:
+def _is_own(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
 
-def _held(holder: Any) -> list[Any]:
+def _held(holder: Any) -> list[object]:
     """For a mapping, its keys and values in turn."""
     if isinstance(holder, types.CellType):
         with suppress(ValueError):
@@ -109,7 +109,7 @@ def _refill(holder: Any, held: list[Any]) -> None:
         (holder.update if isinstance(holder, set) else holder.extend)(held)
 
 
-def _referents(thing: Any) -> Iterator[Any]:
+def _referents(thing: Any) -> Iterator[object]:
     kind = type(thing)
     if kind is types.FunctionType:
         if _is_own(thing):

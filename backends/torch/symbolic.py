@@ -25,7 +25,7 @@ def pattern_of(shapes: Shapes) -> Pattern:
     """Comparing the sizes themselves would make conditions of the trace."""
     names: dict[str, str] = {}
 
-    def name(size: Any) -> int | str:
+    def name(size: int | torch.SymInt) -> int | str:
         text = str(size)
         return int(text) if text.isdecimal() else names.setdefault(text, f"n{len(names)}")
 
@@ -37,7 +37,7 @@ def solve(operation: Operation, pattern: Pattern) -> Pattern | None:
     names = sorted({size for shape in pattern for size in shape if isinstance(size, str)})
     # Torch makes constants of the sizes 0 and 1.
     symbols = jax.export.symbolic_shape(", ".join(names), constraints=[f"{name} >= 2" for name in names])
-    by_name: dict[int | str, Any] = dict(zip(names, symbols, strict=True))
+    by_name: dict[int | str, object] = dict(zip(names, symbols, strict=True))
     results = operation.out_shapes([tuple(by_name.get(size, size) for size in shape) for shape in pattern])
     return None if results is None else tuple(tuple(str(size).replace("^", "**") for size in y) for y in results)
 
@@ -55,5 +55,5 @@ def fits(pattern: Pattern, shapes: Shapes) -> bool:
     )
 
 
-def _pairs(pattern: Pattern, shapes: Shapes) -> Sequence[tuple[int | str, Any]]:
+def _pairs(pattern: Pattern, shapes: Shapes) -> Sequence[tuple[int | str, int | torch.SymInt]]:
     return [pair for names, shape in zip(pattern, shapes, strict=True) for pair in zip(names, shape, strict=True)]

@@ -31,7 +31,7 @@ _state = _State()
 
 
 @contextmanager
-def _set(name: str, value: Any) -> Iterator[Any]:
+def _set(name: str, value: object) -> Iterator[Any]:
     previous = getattr(_state, name)
     setattr(_state, name, value)
     try:
@@ -50,18 +50,18 @@ class _Track(torch.autograd.Function):  # type: ignore[misc]
     """Puts tensors on a graph in place. Unlike leaves, they may then be written to."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, anchor: Any, *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: FunctionCtx, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.mark_dirty(*tensors)
         ctx.set_materialize_grads(False)
         return *tensors, anchor.clone()
 
     @staticmethod
-    def backward(ctx: FunctionCtx, *cotangents: Any) -> tuple[None, ...]:
+    def backward(ctx: FunctionCtx, *cotangents: Tensor | None) -> tuple[None, ...]:
         return (None,) * len(cotangents)
 
 
 class Tape:
-    def __init__(self, fn: Flat, primals: Sequence[Any]) -> None:
+    def __init__(self, fn: Flat, primals: Sequence[Tensor]) -> None:
         device = primals[0].device
         before = operations.random_state(device)
         # The last result keeps the node alive, whatever is written to the others.
@@ -70,22 +70,24 @@ class Tape:
             self.results = list(fn(*primals))
         self.random_state = before if operations.has_drawn(device, before) else None
 
-    def pull(self, inputs: Sequence[int], outputs: Sequence[int], cotangents: Sequence[Any], keep: bool) -> Any:
+    def pull(
+        self, inputs: Sequence[int], outputs: Sequence[int], cotangents: Sequence[Tensor], keep: bool
+    ) -> Sequence[Tensor | None]:
         node = self._anchor.grad_fn
         edges, results = [GradientEdge(node, at) for at in inputs], [self.results[at] for at in outputs]
         return _gradients(results, edges, cotangents, self._contexts, keep)
 
 
-def _own_saved_tensors() -> AbstractContextManager[Any]:
+def _own_saved_tensors() -> AbstractContextManager[object]:
     """The caller's hooks, such as those of its checkpoint, are not for this graph."""
     if not internals.has_saved_tensor_hooks():
         return nullcontext()
-    hooks: AbstractContextManager[Any] = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+    hooks: AbstractContextManager[object] = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
     return hooks
 
 
 class Tapes:
-    def record(self, fn: Flat, primals: Sequence[Any]) -> tuple[Sequence[Any], Tape]:
+    def record(self, fn: Flat, primals: Sequence[Tensor]) -> tuple[Sequence[object], Tape]:
         tape = Tape(fn, primals)
         return [y.detach() if isinstance(y, torch.Tensor) else y for y in tape.results], tape
 
@@ -104,7 +106,7 @@ class Tapes:
                 operations.set_random_state(place, before)
             mode.undo()
 
-    def agree(self, result: Any, earlier: Any) -> bool:
+    def agree(self, result: object, earlier: Tensor) -> bool:
         if not earlier.numel():
             return True
         wide = torch.promote_types(earlier.dtype if earlier.element_size() > 1 else torch.float32, torch.float32)
@@ -130,9 +132,15 @@ class _Repetition(operations.Draws):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._new: set[int] = set()
-        self._old: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._old: dict[tuple[int, torch.Size, tuple[int, ...], torch.dtype], tuple[Tensor, Tensor]] = {}
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operation: Any,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if operations.may_draw(operation):
             defaults = [internals.address_of(generator) for generator in operations.generators(self.device)]
@@ -157,7 +165,7 @@ class _Repetition(operations.Draws):
             tensor.copy_(values)
 
 
-def pull_back(fn: Flat, primals: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+def pull_back(fn: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
     primals, depth = list(map(_tracked, primals)), scope_depth()
     # An outer pull_back goes through this function's graph too.
     contexts = _state.contexts if _state.in_pull_back == depth else []
@@ -168,8 +176,12 @@ def pull_back(fn: Flat, primals: Sequence[Any], cotangents: Sequence[Any]) -> Se
 
 
 def _gradients(
-    results: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], contexts: list[Context], keep: bool
-) -> Sequence[Any]:
+    results: Sequence[object],
+    inputs: Sequence[Tensor | GradientEdge],
+    cotangents: Sequence[Tensor],
+    contexts: list[Context],
+    keep: bool,
+) -> Sequence[Tensor | None]:
     pairs = [(y, ct) for y, ct in zip(results, cotangents, strict=True) if getattr(y, "requires_grad", False)]
     if not pairs:
         return [None] * len(inputs)
@@ -181,17 +193,17 @@ def _gradients(
             _insist_on_second_derivatives(outputs, stack)
         for context in contexts:
             stack.enter_context(context())
-        gradients: Sequence[Any] = torch.autograd.grad(
+        gradients: Sequence[Tensor | None] = torch.autograd.grad(
             outputs, inputs, weights, retain_graph=keep or is_nested, create_graph=is_nested, allow_unused=True
         )
     return gradients
 
 
-def _tracked(tensor: Tensor) -> Any:
+def _tracked(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _run_repeatably(run: Callable[[], Sequence[Any]], device: torch.device) -> Sequence[Any]:
+def _run_repeatably(run: Callable[[], Sequence[object]], device: torch.device) -> Sequence[object]:
     """Without a tape or its random state, a function that draws numbers would give another function's gradient."""
     if _state.repeating == scope_depth():
         return run()
@@ -209,7 +221,7 @@ def _run_repeatably(run: Callable[[], Sequence[Any]], device: torch.device) -> S
     return results
 
 
-def _insist_on_second_derivatives(outputs: Sequence[Any], cleanup: ExitStack) -> None:
+def _insist_on_second_derivatives(outputs: Sequence[Tensor], cleanup: ExitStack) -> None:
     """Torch takes a custom backward pass that it cannot differentiate for a constant."""
     waiting, seen = [y.grad_fn for y in outputs], {None}
     while waiting:
@@ -220,7 +232,7 @@ def _insist_on_second_derivatives(outputs: Sequence[Any], cleanup: ExitStack) ->
                 cleanup.enter_context(node.register_hook(functools.partial(_check_backward, node.name())))
 
 
-def _check_backward(name: str, gradients: Sequence[Any], cotangents: Sequence[Any]) -> None:
+def _check_backward(name: str, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]) -> None:
     made = [gradient for gradient in gradients if gradient is not None]
     followed = [g for g in made if g.requires_grad and (g.grad_fn is None or not g.grad_fn.name().endswith("::Error"))]
     if made and not followed and any(y is not None and y.requires_grad for y in cotangents):

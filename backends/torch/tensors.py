@@ -1,7 +1,5 @@
 """Describing and making tensors in jaxbridge's terms: NumPy dtypes and device numbers."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 import torch
@@ -18,15 +16,15 @@ _NAMES = [
     *(f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
 ]
 
-TORCH_DTYPES: dict[np.dtype[Any], Any] = {np.dtype(getattr(ml_dtypes, n, n)): getattr(torch, n) for n in _NAMES}
+TORCH_DTYPES: dict[np.dtype, torch.dtype] = {np.dtype(getattr(ml_dtypes, n, n)): getattr(torch, n) for n in _NAMES}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
-def torch_device(device: int) -> Any:
+def torch_device(device: int) -> torch.device:
     return torch.device("cpu") if device == HOST else torch.device("cuda", device)
 
 
-def spec(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
+def spec(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype, int] | None:
     """A tensor's shape, dtype and device. It needs no memory. A symbolic size gives its present value."""
     dtype, is_cpu = NUMPY_DTYPES.get(tensor.dtype), tensor.is_cpu
     if dtype is None or not (is_cpu or tensor.is_cuda):
@@ -35,7 +33,7 @@ def spec(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
     return tuple(map(internals.example_of, tensor.shape)), dtype, HOST if is_cpu else tensor.device.index
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
+def allocate(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Tensor:
     try:
         # Under torch.func, even a new tensor would be a wrapper with no memory.
         with internals.no_transforms():
@@ -44,6 +42,6 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
         raise MemoryError(str(error)) from error
 
 
-def make_contiguous(tensor: Tensor) -> Any:
+def make_contiguous(tensor: Tensor) -> Tensor:
     with internals.no_transforms():
         return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -26,7 +26,7 @@ _LEAF_TYPES: set[type] = {bool, int, float, complex, str, np.ndarray}
 _CONCRETE_TYPES: set[type] = set()
 
 
-def _learn_types(args: Sequence[Any]) -> None:
+def _learn_types(args: Sequence[object]) -> None:
     arrays = [x for x in args if type(x) not in _LEAF_TYPES and isinstance(x, jax.Array)]
     _LEAF_TYPES.update(map(type, arrays))
     _CONCRETE_TYPES.update(type(x) for x in arrays if not isinstance(x, jax.core.Tracer))
@@ -36,7 +36,12 @@ class Callback:
     """A function of another library, as a jitted JAX function. Made by `callback`."""
 
     def __init__(
-        self, fn: Function, definition: Definition, owner: Owner, statics: dict[str, Any], again: Callable[[], Any]
+        self,
+        fn: Function,
+        definition: Definition,
+        owner: Owner,
+        statics: dict[str, object],
+        again: Callable[[], object],
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.__name__ = self.__qualname__ = definition.options.name
@@ -48,13 +53,13 @@ class Callback:
         self._definition, self._owner, self._statics, self._again = definition, owner, statics, again
         self._jitted = self._jit(())
         # JAX sorts dicts, so each order of keys has a function of its own that restores it.
-        self._by_order: dict[KeyOrder, Any] = {(): self._jitted}
+        self._by_order: dict[KeyOrder, jax.stages.Wrapped] = {(): self._jitted}
 
-    def _jit(self, order: KeyOrder, owner: Owner | None = None) -> Any:
+    def _jit(self, order: KeyOrder, owner: Owner | None = None) -> jax.stages.Wrapped:
         definition = self._definition
 
         @functools.wraps(definition.fn, updated=())
-        def traced(*args: Any, **kwargs: Any) -> Any:
+        def traced(*args: object, **kwargs: object) -> object:
             put_in_order((args, kwargs), order)
             results = definition(*args, **kwargs)
             return results if owner is None else owner(results)
@@ -62,30 +67,30 @@ class Callback:
         traced.__name__ = traced.__qualname__ = definition.options.name
         return jit_checked(definition.options.subject, traced, self._statics)
 
-    def _order_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KeyOrder:
+    def _order_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> KeyOrder:
         register_containers(self._definition.options.backend)
         try:
             return key_order((args, kwargs))
         except BridgeValueError as error:
             raise BridgeValueError(f"{self._definition.options.subject}: an argument: {error}") from None
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
         return self._jit(self._order_of(args, kwargs), self._owner).trace(*args, **kwargs)
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, /, *args: object, **kwargs: object) -> Any:
         return self.trace(*args, **kwargs).lower()
 
-    def __jaxbridge_jitted__(self) -> Any:
+    def __jaxbridge_jitted__(self) -> jax.stages.Wrapped:
         """For `wrap`, which keeps the callback alive itself."""
         return self._jitted
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
         return self._again, ()
 
     def __repr__(self) -> str:
         return f"<jaxbridge.{self._definition.options.subject}>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         startup.start()
         jitted = self._jitted
         if kwargs or not _LEAF_TYPES.issuperset(map(type, args)):
@@ -113,7 +118,7 @@ class Callback:
 
 def callback(
     fn: Function,
-    result_specs: Any = None,
+    result_specs: object = None,
     *,
     library: str,
     inplace: bool = False,
@@ -182,7 +187,7 @@ def _lend_rule(owner: Owner, rule: Function | None) -> Function | Definition | N
     return rule._definition if isinstance(rule, Callback) else weak
 
 
-def _without_data(like: Any) -> Any:
+def _without_data(like: Any) -> object:
     """An array may stand for a spec, and is not to be kept for that."""
     is_array = isinstance(like, jax.Array | np.ndarray)
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=explicit_sharding(like)) if is_array else like

@@ -7,8 +7,8 @@ with the same random numbers and no lasting writes, and raises unless the result
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxbridge._base.backend import Shape
@@ -34,7 +34,9 @@ def missing_rule(subject: str, rule: str) -> BridgeTypeError:
 class LibraryRules:
     op: CallbackOp
 
-    def push(self, primals: Sequence[Any], inputs: Positions, tangents: Sequence[Any]) -> Sequence[Any]:
+    def push(
+        self, primals: Sequence[jax.Array], inputs: Positions, tangents: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
         # The adjoint is linear in its cotangents, and its own adjoint there is the map itself.
         specs, count = self.op.site.outputs, len(primals)
         outputs = inexact(specs)
@@ -42,7 +44,9 @@ class LibraryRules:
         twice = _adjoint(once, tuple(range(count, count + len(outputs))), tuple(range(len(inputs))), "jvp")
         return twice([*primals, *(jnp.zeros(specs[at].shape, specs[at].dtype) for at in outputs), *tangents])
 
-    def pull(self, primals: Sequence[Any], inputs: Positions, cotangents: dict[int, Any]) -> Sequence[Any]:
+    def pull(
+        self, primals: Sequence[jax.Array], inputs: Positions, cotangents: dict[int, jax.Array]
+    ) -> Sequence[jax.Array]:
         # JAX wants the plain transpose.
         adjoint = _adjoint(self.op, inputs, tuple(cotangents), "vjp")
         return conjugated(adjoint([*primals, *conjugated(list(cotangents.values()))]))
@@ -59,7 +63,7 @@ def saving(op: CallbackOp, inputs: Positions) -> CallbackOp:
     site, tapes, batch_shape = op.site, op.site.options.backend.tapes, op.batch_shape
     assert tapes is not None
 
-    def forward(arguments: list[Any], unused: object) -> Sequence[Any]:
+    def forward(arguments: list[object], unused: object) -> Sequence[object]:
         make_room()
         restricted = _restricted(functools.partial(_results, site), arguments, inputs)
         results, tape = tapes.record(restricted, [arguments[at] for at in inputs])
@@ -82,7 +86,7 @@ def repeating(op: CallbackOp) -> CallbackOp:
     outputs = inexact(site.outputs)
     assert tapes is not None
 
-    def again(arguments: list[Any], unused: object) -> Sequence[Any]:
+    def again(arguments: list[object], unused: object) -> Sequence[object]:
         results = _results(site, arguments[:count])
         for at, earlier in zip(outputs, arguments[count:-1], strict=True):
             if not tapes.agree(results[at], earlier):
@@ -112,7 +116,7 @@ def _derived(
     return for_batch and (lambda size, lengths: derive(for_batch(size, lengths[:count])))
 
 
-def _results(site: Site, arguments: list[Any]) -> Sequence[Any]:
+def _results(site: Site, arguments: list[object]) -> Sequence[object]:
     outs = None
     if site.options.inplace:
         location = read_foreign(arguments[0]).buffer.device
@@ -121,9 +125,9 @@ def _results(site: Site, arguments: list[Any]) -> Sequence[Any]:
 
 
 def _restricted(
-    function: Callable[[list[Any]], Sequence[Any]], arguments: Sequence[Any], inputs: Sequence[int]
-) -> Callable[..., Sequence[Any]]:
-    def restricted(*varied: Any) -> Sequence[Any]:
+    function: Callable[[list[object]], Sequence[object]], arguments: Sequence[object], inputs: Sequence[int]
+) -> Callable[..., Sequence[object]]:
+    def restricted(*varied: object) -> Sequence[object]:
         given = dict(zip(inputs, varied, strict=True))
         return function([given.get(at, argument) for at, argument in enumerate(arguments)])
 
@@ -137,7 +141,7 @@ def _adjoint(op: CallbackOp, inputs: Positions, outputs: Positions, rule: str) -
     if pull_back is None:
         raise missing_rule(options.subject, rule)
 
-    def checked(gradients: Sequence[Any]) -> Sequence[Any]:
+    def checked(gradients: Sequence[object]) -> Sequence[object]:
         # A derivative may well be constant. The function itself has more likely left the library's sight.
         if not options.is_derivative and all(gradient is None for gradient in gradients):
             varied = " or ".join(site.inputs[at].label for at in inputs)
@@ -147,16 +151,18 @@ def _adjoint(op: CallbackOp, inputs: Positions, outputs: Positions, rule: str) -
             )
         return gradients
 
-    def pulled(function: Callable[[list[Any]], Sequence[Any]], arguments: list[Any], start: int) -> Sequence[Any]:
+    def pulled(
+        function: Callable[[list[object]], Sequence[object]], arguments: list[object], start: int
+    ) -> Sequence[object]:
         """`arguments` are the adjoint's from `start` on."""
         own, varied = arguments[: count - start], [at - start for at in inputs]
         restricted = _restricted(lambda own: list(map(function(own).__getitem__, outputs)), own, varied)
         return checked(pull_back(restricted, [own[at] for at in varied], arguments[count - start :]))
 
-    def backward(arguments: list[Any], unused: object) -> Sequence[Any]:
+    def backward(arguments: list[object], unused: object) -> Sequence[object]:
         return pulled(functools.partial(_results, site), arguments, 0)
 
-    def from_tape(saved: Saved, keep: bool, later: list[Any]) -> Sequence[Any]:
+    def from_tape(saved: Saved, keep: bool, later: list[object]) -> Sequence[object]:
         if site.from_tape is not None and handle_at is not None:
             return pulled(functools.partial(site.from_tape, saved, keep), later, handle_at + 1)
         return checked(saved.tape.pull(list(map(saved.inputs.index, inputs)), outputs, later, keep))

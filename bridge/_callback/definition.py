@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, Backend, call_hook, check_dtype
@@ -28,7 +29,7 @@ _SAY_THEM = "Pass result_specs: a jax.ShapeDtypeStruct, a pytree of them, or a f
 class Definition:
     fn: Function
     options: CallbackOptions
-    result_specs: Any
+    result_specs: object
     batched: Function | None = None
     expands: bool = False
     jvp: "Function | Definition | None" = None
@@ -39,10 +40,10 @@ class Definition:
             cause = "it works in place" if self.options.inplace else f"{self.options.backend.name} would have to run it"
             raise BridgeTypeError(f"{self.options.subject}: its results cannot be inferred, since {cause}. {_SAY_THEM}")
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         """JAX arrays are the operands, and everything else is static."""
         form, arrays = CallStructure.split(args, kwargs)
-        out_tree: jax.tree_util.PyTreeDef
+        out_tree: PyTreeDef
         with error_context(self.options.subject):
             if self.options.inplace and "out" in kwargs:
                 raise BridgeTypeError("JAX provides out, since inplace=True. Leave it out, and use the result.")
@@ -62,13 +63,13 @@ class Definition:
         pairs = zip(results, shardings, strict=True)
         return out_tree.unflatten([y if wanted is None else jax.sharding.reshard(y, wanted) for y, wanted in pairs])
 
-    def _labels(self, form: CallStructure, arrays: Sequence[Any]) -> list[str]:
+    def _labels(self, form: CallStructure, arrays: Sequence[object]) -> list[str]:
         args, kwargs = form.fill(arrays, with_statics=False)
         named = [*zip(positional_names(self.fn, len(args)), args, strict=True), *sorted(kwargs.items())]
         paths = [(name, keys) for name, tree in named for keys, _ in jax.tree.flatten_with_path(tree)[0]]
         return [f"argument {name}{jax.tree_util.keystr(keys)}" for name, keys in paths]
 
-    def _spec(self, label: str, like: Any) -> Spec:
+    def _spec(self, label: str, like: object) -> Spec:
         with error_context(label):
             if isinstance(like, type) or not (hasattr(like, "shape") and hasattr(like, "dtype")):
                 raise BridgeTypeError(f"a {type_name(type(like))} has no shape and dtype. {_SAY_THEM}")
@@ -83,7 +84,7 @@ class Definition:
                 label, allocators.contiguous_buffer(1, dtypes.as_shape(like.shape), dtype, HOST, None).shape, dtype
             )
 
-    def _declare(self, form: CallStructure, arrays: Sequence[Any]) -> Any:
+    def _declare(self, form: CallStructure, arrays: Sequence[jax.Array]) -> object:
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=explicit_sharding(x)) for x in arrays]
         if callable(self.result_specs) and not isinstance(self.result_specs, type):
             return form.bound(self.result_specs)(*specs)
@@ -92,11 +93,11 @@ class Definition:
         return _infer_results(self.options.backend, form.bound(self.fn), specs)
 
 
-def _infer_results(backend: Backend, fn: Function, specs: Sequence[Any]) -> Any:
+def _infer_results(backend: Backend, fn: Function, specs: Sequence[jax.ShapeDtypeStruct]) -> object:
     infer, trees = backend.infer_specs, list[Any]()
     assert infer is not None
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: object) -> list[object]:
         results = fn(*arrays)
         register_containers(backend)
         # A tuple of a kind that JAX does not know, as torch.max gives, would be taken for a leaf.
@@ -121,7 +122,7 @@ def register_containers(backend: Backend) -> None:
         call_hook(backend, "register_containers")
 
 
-def explicit_sharding(like: Any) -> Any:
+def explicit_sharding(like: object) -> jax.NamedSharding | None:
     """The sharding of an array or a spec, if that is part of its type."""
     sharding = jax.typeof(like).sharding if isinstance(like, jax.Array) else getattr(like, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding):
@@ -164,21 +165,25 @@ class MappedRules:
     size: int
     axes: Sequence[int | None]
 
-    def push(self, primals: Sequence[Any], inputs: Positions, tangents: Sequence[Any]) -> Sequence[Any]:
+    def push(
+        self, primals: Sequence[jax.Array], inputs: Positions, tangents: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
         axes = [self.axes[at] for at in inputs]
         mapped = self._mapped(lambda xs, tangents: self.each.push(xs, inputs, tangents), axes)
         return mapped(_squeezed(primals, self.axes), _squeezed(tangents, axes))
 
-    def pull(self, primals: Sequence[Any], inputs: Positions, cotangents: dict[int, Any]) -> Sequence[Any]:
+    def pull(
+        self, primals: Sequence[jax.Array], inputs: Positions, cotangents: dict[int, jax.Array]
+    ) -> Sequence[jax.Array]:
         mapped = self._mapped(lambda xs, cotangents: self.each.pull(xs, inputs, cotangents), 0)
         pairs = zip(inputs, mapped(_squeezed(primals, self.axes), cotangents), strict=True)
         return [y.sum(0, keepdims=True) if self.axes[at] is None else y for at, y in pairs]
 
-    def _mapped(self, rule: Function, axes: object) -> Callable[..., Sequence[Any]]:
+    def _mapped(self, rule: Function, axes: object) -> Callable[..., Sequence[jax.Array]]:
         return jax.vmap(rule, (list(self.axes), axes), axis_size=self.size)
 
 
-def _squeezed(arrays: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
+def _squeezed(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     return [x[0] if axis is None else x for x, axis in zip(arrays, axes, strict=True)]
 
 
@@ -189,16 +194,20 @@ class UserRules:
     owner: Definition
     form: CallStructure
     inputs: Sequence[Spec]
-    out_tree: jax.tree_util.PyTreeDef
+    out_tree: PyTreeDef
     outputs: Sequence[Spec]
 
-    def push(self, primals: Sequence[Any], inputs: Positions, tangents: Sequence[Any]) -> Sequence[Any]:
+    def push(
+        self, primals: Sequence[jax.Array], inputs: Positions, tangents: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
         self._check_positional(inputs)
         given = self.form.fill(_completed(self.inputs, dict(zip(inputs, tangents, strict=True))), with_statics=False)[0]
         wanted = {at: self.outputs[at] for at in inexact(self.outputs)}
         return self._apply("jvp", primals, given, self.out_tree, wanted, "tangent")
 
-    def pull(self, primals: Sequence[Any], inputs: Positions, cotangents: dict[int, Any]) -> Sequence[Any]:
+    def pull(
+        self, primals: Sequence[jax.Array], inputs: Positions, cotangents: dict[int, jax.Array]
+    ) -> Sequence[jax.Array]:
         self._check_positional(inputs)
         given = self.out_tree.unflatten(_completed(self.outputs, cotangents))
         wanted = {self.form.places[at]: self.inputs[at] for at in inputs}
@@ -213,8 +222,14 @@ class UserRules:
                 )
 
     def _apply(
-        self, kind: str, primals: Sequence[Any], given: Any, tree: Any, wanted: dict[int, Spec], noun: str
-    ) -> list[Any]:
+        self,
+        kind: str,
+        primals: Sequence[jax.Array],
+        given: object,
+        tree: PyTreeDef,
+        wanted: dict[int, Spec],
+        noun: str,
+    ) -> list[jax.Array]:
         """The leaves that are `wanted` of a rule's answer, which has the structure `tree`."""
         rule, options = getattr(self.owner, kind), self.owner.options
         if rule is None:
@@ -222,7 +237,7 @@ class UserRules:
         specs = [spec._replace(label=f"the {noun} of {spec.label}") for spec in wanted.values()]
         is_lone = kind == "vjp" and len(tree.children()) == 1
 
-        def pick(answer: Any) -> list[Any]:
+        def pick(answer: object) -> list[Any]:
             answer = (answer,) if is_lone and not isinstance(answer, tuple | list) else answer
             leaves = leaves_like(tree, answer, f"its {noun}s")
             return [leaves[at] for at in wanted]
@@ -239,13 +254,13 @@ class UserRules:
         return CallbackOp(Site(derived, lambda arguments, _: pick(call(*arguments)), inputs, specs), None, None)(arrays)
 
 
-def _completed(specs: Sequence[Spec], known: dict[int, Any]) -> list[Any]:
+def _completed(specs: Sequence[Spec], known: dict[int, jax.Array]) -> list[jax.Array | None]:
     """Zeros for the others, or None for those that have no derivative."""
     filled = {at: known[at] if at in known else jnp.zeros(specs[at].shape, specs[at].dtype) for at in inexact(specs)}
     return [filled.get(at) for at in range(len(specs))]
 
 
-def _checked(spec: Spec, array: Any) -> Any:
+def _checked(spec: Spec, array: jax.Array | None) -> jax.Array:
     if array is None:
         return jnp.zeros(spec.shape, spec.dtype)
     spec.check(array.shape, array.dtype)

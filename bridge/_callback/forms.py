@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base.errors import BridgeTypeError, BridgeValueError, type_name
 from jaxbridge._callback.site import FlatFunction
@@ -18,10 +19,10 @@ KeyOrder = tuple[tuple[int, tuple[Any, ...]], ...]
 """The keys of each dict that JAX would sort, with its number among a tree's dicts."""
 
 
-def _dicts(tree: Any) -> list[dict[Any, Any]]:
+def _dicts(tree: object) -> list[dict[Any, object]]:
     found: list[Any] = []
 
-    def execute(node: Any) -> bool:
+    def execute(node: object) -> bool:
         if type(node) in _SORTED:
             found.append(node)
         return False
@@ -30,13 +31,13 @@ def _dicts(tree: Any) -> list[dict[Any, Any]]:
     return found
 
 
-def key_order(tree: Any) -> KeyOrder:
+def key_order(tree: object) -> KeyOrder:
     # Unlike JAX's, this refuses a tree that holds itself.
     flatten(tree)
     return tuple([(at, tuple(each)) for at, each in enumerate(_dicts(tree)) if list(each) != sorted(each)])
 
 
-def put_in_order(tree: Any, order: KeyOrder) -> None:
+def put_in_order(tree: object, order: KeyOrder) -> None:
     """For a tree that JAX has just made."""
     dicts = _dicts(tree) if order else []
     for at, keys in order:
@@ -49,40 +50,40 @@ def put_in_order(tree: Any, order: KeyOrder) -> None:
 class CallStructure:
     """`(args, kwargs)` without its JAX arrays. All other leaves are static."""
 
-    tree: Any
-    statics: Sequence[Any]
+    tree: PyTreeDef
+    statics: Sequence[object]
     """Every leaf, with None for an array."""
     places: Sequence[int]
     order: KeyOrder
 
     @staticmethod
-    def split(args: Sequence[Any], kwargs: dict[str, Any]) -> "tuple[CallStructure, list[Any]]":
+    def split(args: Sequence[object], kwargs: dict[str, object]) -> "tuple[CallStructure, list[jax.Array]]":
         leaves, tree = jax.tree.flatten((tuple(args), kwargs))
         places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         statics = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
         return CallStructure(tree, statics, places, key_order((args, kwargs))), [leaves[at] for at in places]
 
-    def fill(self, arrays: Sequence[Any], with_statics: bool = True) -> Any:
-        leaves = list(self.statics) if with_statics else [None] * len(self.statics)
+    def fill(self, arrays: Sequence[object], with_statics: bool = True) -> Any:
+        leaves: list[object] = list(self.statics) if with_statics else [None] * len(self.statics)
         for at, array in zip(self.places, arrays, strict=True):
             leaves[at] = array
         filled = self.tree.unflatten(leaves)
         put_in_order(filled, self.order)
         return filled
 
-    def bound(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(self, fn: Callable[..., object]) -> Callable[..., object]:
         """`fn` as a function of the arrays alone, and of any further keywords."""
         if self.tree == jax.tree.structure(((0,) * len(self.places), {})):
             return fn
 
-        def call(*arrays: Any, **more: Any) -> Any:
+        def call(*arrays: object, **more: object) -> object:
             args, kwargs = self.fill(arrays)
             return fn(*args, **kwargs, **more)
 
         return call
 
 
-def leaves_like(tree: Any, value: Any, label: str) -> list[Any]:
+def leaves_like(tree: PyTreeDef, value: object, label: str) -> list[object]:
     """The parts of `value` at the leaves of `tree`. Any sequence will do for another, and None for a whole branch."""
     try:
         return list(tree.flatten_up_to(value))
@@ -94,26 +95,26 @@ def leaves_like(tree: Any, value: Any, label: str) -> list[Any]:
     if issubclass(kind, tuple | list) and isinstance(value, tuple | list):
         parts = list(value) if len(value) == len(branches) else None
     else:
-        top: Any
+        top: PyTreeDef
         children, top = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
         # A container that cannot hold JAX's arrays has a stand-in, which the spec is made of.
-        alike: Any = jax.tree.structure(top.unflatten([0] * top.num_leaves))
+        alike: PyTreeDef = jax.tree.structure(top.unflatten([0] * top.num_leaves))
         parts = children if alike.node_data() == tree.node_data() and len(children) == len(branches) else None
     if parts is None:
-        found: Any = jax.tree.structure(value)
+        found: PyTreeDef = jax.tree.structure(value)
         given = f"a {type_name(type(value))}" if found.node_data() is None else found
         raise BridgeTypeError(f"{label} should have {tree}, and the function gave {given}. Correct one of them.")
     return [leaf for branch, part in zip(branches, parts, strict=True) for leaf in leaves_like(branch, part, label)]
 
 
-def flat_function(call: Callable[..., Any], out_tree: jax.tree_util.PyTreeDef, inplace: bool) -> FlatFunction:
+def flat_function(call: Callable[..., object], out_tree: PyTreeDef, inplace: bool) -> FlatFunction:
     is_single = out_tree.node_data() is None
 
-    def returning(arguments: list[Any], outs: object) -> Sequence[Any]:
+    def returning(arguments: list[object], outs: object) -> Sequence[object]:
         results = call(*arguments)
         return [results] if is_single else leaves_like(out_tree, results, "its results")
 
-    def filling(arguments: list[Any], outs: Any) -> Sequence[Any]:
+    def filling(arguments: list[object], outs: Any) -> Sequence[object]:
         out = outs[0] if is_single else out_tree.unflatten(outs)
         returned = call(*arguments, out=out)
         if (
@@ -124,7 +125,7 @@ def flat_function(call: Callable[..., Any], out_tree: jax.tree_util.PyTreeDef, i
             raise BridgeValueError("it returned something other than out, but inplace=True. Fill out, and return None.")
         if not is_single and not all(map(operator.is_, leaves_like(out_tree, out, "out"), outs)):
             raise BridgeValueError("it replaced an array of out, which changes no result. Write into it, with [...] =.")
-        results: list[Any] = outs
+        results: list[object] = outs
         return results
 
     return filling if inplace else returning

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 from jaxbridge._callback.autodiff import LibraryRules, can_save, inexact, repeating, saving
 from jaxbridge._callback.primitive import CallbackOp, aligned, call_p, leading, mapped_size, result_types
@@ -29,15 +30,17 @@ class Linear:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+    def __call__(self, arguments: Sequence[ArrayLike]) -> list[jax.Array]:
         return list(linear_p.bind(*aligned(arguments), linear=self))
 
 
-def _is_zero(tangent: Any) -> bool:
+def _is_zero(tangent: object) -> bool:
     return type(tangent) is ad.Zero
 
 
-def _differentiate_call(primals: Sequence[Any], tangents: Sequence[Any], *, op: CallbackOp) -> tuple[Any, Any]:
+def _differentiate_call(
+    primals: Sequence[ArrayLike], tangents: Sequence[Any], *, op: CallbackOp
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
     plain, taped = op.saves or (op, ())
     site, rules, operands = plain.site, plain.rules or LibraryRules(plain), list(primals)
     inputs, outputs = tuple(at for at in inexact(site.inputs) if not _is_zero(tangents[at])), inexact(site.outputs)
@@ -48,13 +51,13 @@ def _differentiate_call(primals: Sequence[Any], tangents: Sequence[Any], *, op: 
     else:
         results = op(primals)
 
-    def forward(operands: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Any]:
+    def forward(operands: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return rules.push(operands, inputs, tangents)
 
-    def backward(operands: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+    def backward(operands: Sequence[jax.Array], cotangents: Sequence[jax.Array | None]) -> Sequence[jax.Array]:
         return rules.pull(operands, inputs, {at: y for at, y in zip(outputs, cotangents, strict=True) if y is not None})
 
-    pushed = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    pushed: list[jax.Array | ad.Zero] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if inputs and outputs:
         linear = Linear(site.options.name, len(operands), forward, backward, [site.outputs[at] for at in outputs])
         for at, tangent in zip(outputs, linear([*operands, *(tangents[at] for at in inputs)]), strict=True):
@@ -62,7 +65,7 @@ def _differentiate_call(primals: Sequence[Any], tangents: Sequence[Any], *, op: 
     return results, pushed
 
 
-def _transpose_call(cotangents: Sequence[Any], *arguments: Any, op: CallbackOp) -> list[Any]:
+def _transpose_call(cotangents: Sequence[object], *arguments: Any, op: CallbackOp) -> list[jax.Array | None]:
     """JAX asks this of a callback that is declared linear, whose derivative is then the same at zero as anywhere."""
     inputs = tuple(at for at, x in enumerate(arguments) if ad.is_undefined_primal(x))
     given = {at: jnp.asarray(cotangents[at]) for at in inexact(op.site.outputs) if not _is_zero(cotangents[at])}
@@ -73,12 +76,12 @@ def _transpose_call(cotangents: Sequence[Any], *arguments: Any, op: CallbackOp) 
     return [pulled.get(at) for at in range(len(arguments))]
 
 
-def _run(*arguments: Any, linear: Linear) -> list[Any]:
+def _run(*arguments: ArrayLike, linear: Linear) -> list[jax.Array]:
     arrays = list(map(jnp.asarray, arguments))
     return list(linear.forward(arrays[: linear.count], arrays[linear.count :]))
 
 
-def _transpose(cotangents: Sequence[Any], *arguments: Any, linear: Linear) -> list[Any]:
+def _transpose(cotangents: Sequence[object], *arguments: object, linear: Linear) -> Sequence[jax.Array | None]:
     if all(map(_is_zero, cotangents)):
         return [None] * len(arguments)
     given = [None if _is_zero(y) else jnp.asarray(y) for y in cotangents]
@@ -87,16 +90,20 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, linear: Linear) -> li
     return [None] * linear.count + [cotangent if ad.is_undefined_primal(x) else None for x, cotangent in pairs]
 
 
-def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, linear: Linear) -> Any:
+def _differentiate(
+    primals: Sequence[ArrayLike], tangents: Sequence[object], *, linear: Linear
+) -> tuple[list[jax.Array], list[jax.Array]]:
     varied = {at: tangent for at, tangent in enumerate(tangents) if not _is_zero(tangent)}
 
-    def restricted(values: dict[int, Any]) -> list[Any]:
+    def restricted(values: dict[int, ArrayLike]) -> list[jax.Array]:
         return _run(*(values.get(at, x) for at, x in enumerate(primals)), linear=linear)
 
     return jax.jvp(restricted, ({at: primals[at] for at in varied},), (varied,))
 
 
-def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, linear: Linear) -> tuple[list[Any], list[int]]:
+def _batch(
+    arguments: Sequence[ArrayLike], axes: Sequence[int | None], *, linear: Linear
+) -> tuple[list[jax.Array], list[int]]:
     size, count = mapped_size(arguments, axes), linear.count
     forward, backward = (jax.vmap(each, (list(axes[:count]), 0)) for each in (linear.forward, linear.backward))
     outputs = [spec._replace(shape=(size, *spec.shape)) for spec in linear.outputs]

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.interpreters.mlir import LoweringRuleContext
 
@@ -19,7 +20,7 @@ from jaxbridge._jax import callback_execution
 
 class Owner:
     def __init__(self) -> None:
-        self._functions: list[Any] = []
+        self._functions: list[Callable[..., object]] = []
 
     def __repr__(self) -> str:
         return "callback"
@@ -31,30 +32,30 @@ class Owner:
         weak: Callable[..., Any] = weakref.proxy(held)
         return weak
 
-    def __call__(self, results: Any) -> Any:
+    def __call__(self, results: object) -> object:
         """The same results. Whatever program is being traced, or derived from that one, keeps this owner alive.
 
         Because it is callable, JAX's caches hold it weakly as a primitive's parameter.
         """
-        tree: Any
+        tree: jax.tree_util.PyTreeDef
         leaves, tree = jax.tree.flatten(results)
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return results
         return tree.unflatten(keep_p.bind(*leaves, owner=self))
 
 
-def _kept(values: Sequence[Any], owner: Owner) -> list[Any]:
+def _kept(values: Sequence[object], owner: Owner) -> list[object]:
     nonzero = [value for value in values if type(value) is not ad.Zero]
     kept = iter(keep_p.bind(*nonzero, owner=owner) if nonzero else ())
     return [value if type(value) is ad.Zero else next(kept) for value in values]
 
 
-def _lower(context: LoweringRuleContext, *operands: Any, owner: Owner) -> Sequence[Any]:
+def _lower(context: LoweringRuleContext, *operands: "ir.Value[ir.Type]", owner: Owner) -> "Sequence[ir.Value[ir.Type]]":
     callback_execution.of_program(context).owners.append(owner)
     return operands
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
     """The equation stays even without operands, since a callback runs though its results are unused."""
     equation = rest[-1]
     sides = {side: getattr(equation, side) for side in ("invars", "outvars")}

@@ -3,33 +3,40 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Effect, JaxprEqn, Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.interpreters.mlir import LoweringRuleContext
+from jax.typing import ArrayLike
 
 from jaxbridge._base.backend import Shape
 from jaxbridge._base.errors import BridgeValueError
 from jaxbridge._callback.runner import Target
-from jaxbridge._callback.site import CallbackOptions, Site
+from jaxbridge._callback.site import CallbackOptions, Site, Spec
 from jaxbridge._jax import callback_effect, callback_execution, internals
 from jaxbridge._runtime import ffi_targets, startup, tapes
 from jaxbridge._runtime.ffi_targets import CALLBACK, PURE_CALLBACK
 
 Positions = tuple[int, ...]
+_Value = TypeVar("_Value", bound=ArrayLike)
 
 
 class Rules(Protocol):
     """An op's derivatives as JAX functions. Both take its arguments and the positions of those that vary."""
 
-    def push(self, primals: Sequence[Any], inputs: Positions, tangents: Sequence[Any]) -> Sequence[Any]:
+    def push(
+        self, primals: Sequence[jax.Array], inputs: Positions, tangents: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
         """The tangent of each result that is not an integer or a boolean."""
 
-    def pull(self, primals: Sequence[Any], inputs: Positions, cotangents: dict[int, Any]) -> Sequence[Any]:
+    def pull(
+        self, primals: Sequence[jax.Array], inputs: Positions, cotangents: dict[int, jax.Array]
+    ) -> Sequence[jax.Array]:
         """The cotangent of each of `inputs`, from those of some results."""
 
 
@@ -55,11 +62,11 @@ class CallbackOp:
     def __repr__(self) -> str:
         return self.site.options.name
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+    def __call__(self, arguments: Sequence[ArrayLike]) -> list[jax.Array]:
         return list(call_p.bind(*aligned(arguments), op=self))
 
 
-def aligned(arguments: Sequence[Any]) -> list[Any]:
+def aligned(arguments: Sequence[ArrayLike]) -> list[ArrayLike]:
     """Whole on each device, or under shard_map, all varying along the same axes: as the results are."""
     arguments = list(map(_whole, arguments))
     own = [jax.typeof(x).manual_axis_type.varying for x in arguments]
@@ -68,12 +75,12 @@ def aligned(arguments: Sequence[Any]) -> list[Any]:
     return [x if axes == every else jax.lax.pcast(x, tuple(sorted(every - axes)), to="varying") for x, axes in pairs]
 
 
-def _whole(x: Any) -> Any:
+def _whole(x: _Value) -> _Value | jax.Array:
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
-def result_types(arguments: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+def result_types(arguments: Sequence[jax.core.ShapedArray], specs: Sequence[Spec]) -> list[jax.core.ShapedArray]:
     if not arguments:
         return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in specs]
     like = next((each for each in arguments if not each.sharding.mesh.empty), arguments[0])
@@ -84,7 +91,7 @@ def result_types(arguments: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
     ]
 
 
-def leading(x: Any, axis: int | None, size: int) -> Any:
+def leading(x: ArrayLike, axis: int | None, size: int) -> jax.Array:
     """With its mapped axis first, which is made by repetition if it has none."""
     return jax.lax.broadcast(x, (size,)) if axis is None else _whole(jnp.moveaxis(x, axis, 0))
 
@@ -93,7 +100,9 @@ def mapped_size(arguments: Sequence[Any], axes: Sequence[int | None]) -> int:
     return next(int(x.shape[axis]) for x, axis in zip(arguments, axes, strict=True) if axis is not None)
 
 
-def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, op: CallbackOp) -> tuple[list[Any], list[int]]:
+def _batch(
+    arguments: Sequence[Any], axes: Sequence[int | None], *, op: CallbackOp
+) -> tuple[list[jax.Array], list[int]]:
     size, handle_at = mapped_size(arguments, axes), op.site.handle_at
     shares_run = handle_at is not None and axes[handle_at] is None
     if op.for_batch is None or shares_run:
@@ -113,7 +122,7 @@ def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, op: Callback
     return results, [0] * len(results)
 
 
-def _run_now(*arguments: Any, op: CallbackOp) -> Any:
+def _run_now(*arguments: ArrayLike, op: CallbackOp) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(call_p.bind, op=op))(*arguments)
 
@@ -126,7 +135,9 @@ def _check_platform(options: CallbackOptions, on_gpu: bool) -> None:
         )
 
 
-def _lower(on_gpu: bool, context: LoweringRuleContext, *operands: Any, op: CallbackOp) -> Any:
+def _lower(
+    on_gpu: bool, context: LoweringRuleContext, *operands: "ir.Value[ir.Type]", op: CallbackOp
+) -> "Sequence[ir.Value[ir.Type] | Sequence[ir.Value[ir.Type]]]":
     site, options = op.site, op.site.options
     _check_platform(options, on_gpu)
     if op.is_in_copied_loop:
@@ -147,12 +158,12 @@ def _lower(on_gpu: bool, context: LoweringRuleContext, *operands: Any, op: Callb
     return lower(context, *operands, site=np.int64(program.targets[site].number))
 
 
-def _type_of(*arguments: Any, op: CallbackOp) -> tuple[list[Any], frozenset[Any]]:
+def _type_of(*arguments: jax.core.ShapedArray, op: CallbackOp) -> tuple[list[jax.core.ShapedArray], frozenset[Effect]]:
     effects = callback_effect.declared() if op.site.options.has_effect and not op.is_in_copied_loop else frozenset()
     return result_types(arguments, op.site.outputs), effects
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """A run whose derivative has been dropped saves no tape."""
     equation = rest[-1]
     op = equation.params["op"]

@@ -94,11 +94,13 @@ class CallbackRunner(_core.CallbackRunner):
         for buffer in outputs if options.inplace and self.shares_outputs else ():
             fill_bytes(self, buffer, POISON)
 
-    def call_at_top_level(self, function: FlatFunction, arguments: list[Any], outs: list[Any] | None) -> Any:
+    def call_at_top_level(
+        self, function: FlatFunction, arguments: list[object], outs: list[object] | None
+    ) -> Sequence[object]:
         with internals.top_level():
             return function(arguments, outs)
 
-    def copy_arguments(self, inputs: list[Buffer]) -> list[Any]:
+    def copy_arguments(self, inputs: list[Buffer]) -> list[object]:
         """Copies that the function may change and keep."""
         subject, backend = self._options.subject, self._backend
         if self._location == self._device:
@@ -117,7 +119,7 @@ class CallbackRunner(_core.CallbackRunner):
             link.wait()
         return host_sides
 
-    def make_outs(self) -> list[Any]:
+    def make_outs(self) -> list[object]:
         subject, backend = self._options.subject, self._backend
         if backend.allocate is None:
             return [create.make(subject, self._host_buffer(layout), backend) for layout in self.outputs]
@@ -127,7 +129,7 @@ class CallbackRunner(_core.CallbackRunner):
         allocator = allocators.pinned_allocator(self._backend, for_gpu=self.gpu is not None)
         return allocators.host_buffer(like.shape, like.dtype, allocator)
 
-    def store(self, index: int, result: Any, destination: Buffer) -> None:
+    def store(self, index: int, result: object, destination: Buffer) -> None:
         spec: Spec = self._site.outputs[index]
         if result is None and self._options.is_derivative:
             fill_bytes(self, destination, 0)
@@ -154,7 +156,9 @@ class CallbackRunner(_core.CallbackRunner):
         else:
             copyto.fill(BufferRef(destination, self._xla), result, source, 0)
 
-    def _narrowed(self, result: Any, source: BufferRef | None, shape: Shape, wide: Any, dtype: np.dtype[Any]) -> Any:
+    def _narrowed(
+        self, result: object, source: BufferRef | None, shape: Shape, wide: np.dtype, dtype: np.dtype
+    ) -> object:
         # An integer's range is checked on the host.
         if source is not None and source.backend is self._backend and source.backend.cast and dtype.kind in "fc":
             return call_hook(source.backend, "cast", result, dtype)
@@ -190,7 +194,7 @@ class CallbackRunner(_core.CallbackRunner):
         )
 
 
-def _type_of(result: Any, source: BufferRef | None) -> tuple[Shape, Any]:
+def _type_of(result: Any, source: BufferRef | None) -> tuple[Shape, np.dtype]:
     return (result.shape, result.dtype) if source is None else (source.buffer.shape, dtypes.native(source.buffer.dtype))
 
 
@@ -216,6 +220,6 @@ class DerivativeRunner(CallbackRunner):
                 self._copy_all_out(self.invoke(self.function, arguments, None), outputs)
         return 0
 
-    def _copy_all_out(self, results: Sequence[Any], outputs: list[Buffer]) -> None:
+    def _copy_all_out(self, results: Sequence[object], outputs: list[Buffer]) -> None:
         for index, (result, destination) in enumerate(zip(results, outputs, strict=True)):
             self.copy_out(index, result, destination)

@@ -20,12 +20,12 @@ class Spec(NamedTuple):
 
     label: str
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
-    def check(self, shape: Shape, dtype: Any) -> None:
+    def check(self, shape: Shape, dtype: np.dtype) -> None:
         if (shape, dtype) != (self.shape, self.dtype):
             found = self._replace(shape=shape, dtype=dtype)
             raise BridgeTypeError(f"{self.label}: it should be {self}, and the function gave {found}. Correct either.")
@@ -62,7 +62,7 @@ class Site:
     outputs: Sequence[Spec]
     handle_at: int | None = None
     """For a derivative of an earlier run: which argument is that run's handle."""
-    from_tape: Callable[[Saved, bool, list[Any]], Sequence[Any]] | None = None
+    from_tape: Callable[[Saved, bool, list[object]], Sequence[object]] | None = None
     """Stands in for `function`, given the run's tape, whether to keep it, and the arguments after the handle."""
     taped_inputs: tuple[int, ...] = ()
     """The arguments that `from_tape` needs on the tape."""

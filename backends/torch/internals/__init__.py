@@ -7,7 +7,6 @@ on each new release. Those in `shortcuts` only save time, and have one.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,7 +70,7 @@ def has_saved_tensor_hooks() -> bool:
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 """What a Parameter has in place of __torch_function__."""
 version_of = operator.attrgetter("_version")
-address_of: Callable[[Any], int] = operator.attrgetter("_cdata")
+address_of: Callable[[Tensor | torch.UntypedStorage | torch.Generator], int] = operator.attrgetter("_cdata")
 """Of the C++ object behind a tensor, a storage or a generator."""
 schema_of = operator.attrgetter("_schema")
 context_type_of = operator.attrgetter("_backward_cls")

@@ -49,17 +49,17 @@ _sites: weakref.WeakValueDictionary[int, _Site] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
-def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_function(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return function(*args, **kwargs)
 
 
 call_eagerly = torch.compiler.disable(_call_function)
 
 
-def trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def trace(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     serial = _new_serial()
     comptime(_open_site)
-    leaves: list[Any] = []
+    leaves: list[object] = []
     _set_arguments(serial, _take_apart((args, kwargs), serial, leaves, is_result=False))
     results = _call_in_graph(serial, *leaves)
     if reason := _break_reason(serial):
@@ -70,7 +70,7 @@ def trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _put_together(site.results, site, iter(results))
 
 
-def _take_apart(tree: Any, serial: int, leaves: list[Any], is_result: bool) -> Skeleton:
+def _take_apart(tree: Any, serial: int, leaves: list[object], is_result: bool) -> Skeleton:
     """Tensors are added to `leaves`, and so are the numbers among arguments, which may be symbolic."""
     cls = type(tree)
     if isinstance(tree, Tensor) or (cls in _NUMBERS and not is_result):
@@ -103,7 +103,7 @@ def _take_apart(tree: Any, serial: int, leaves: list[Any], is_result: bool) -> S
     return form, cls, names, tuple([_take_apart(child, serial, leaves, is_result) for child in children])
 
 
-def _put_together(skeleton: Skeleton, site: _Site, leaves: Iterator[Any]) -> Any:
+def _put_together(skeleton: Skeleton, site: _Site, leaves: Iterator[object]) -> Any:
     form = skeleton[0]
     if form == "leaf":
         return next(leaves)
@@ -126,7 +126,7 @@ def _put_together(skeleton: Skeleton, site: _Site, leaves: Iterator[Any]) -> Any
     return instance
 
 
-def _call(serial: int, *leaves: Any) -> list[Any]:
+def _call(serial: int, *leaves: object) -> list[Tensor]:
     """Its first call is torch.compile's trial, which also finds the results' skeleton."""
     site = _sites[serial]
     if site.results:
@@ -149,7 +149,7 @@ def _call(serial: int, *leaves: Any) -> list[Any]:
 _call_in_graph = torch.compiler.allow_in_graph(_call)
 
 
-def _call_site(site: _Site, leaves: tuple[Any, ...]) -> Any:
+def _call_site(site: _Site, leaves: tuple[object, ...]) -> object:
     args, kwargs = _put_together(site.arguments, site, map(_concrete, leaves))
     if forward_ad._current_level >= 0 or is_tracing() or not any(map(_is_dual, leaves)):
         return site.constants[0](*args, **kwargs)
@@ -161,11 +161,11 @@ def _call_site(site: _Site, leaves: tuple[Any, ...]) -> Any:
         forward_ad._current_level = -1
 
 
-def _is_dual(leaf: Any) -> bool:
+def _is_dual(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf, level=0).tangent is not None
 
 
-def _tensors_in(tree: Any, skeleton: Skeleton) -> Iterator[Any]:
+def _tensors_in(tree: Any, skeleton: Skeleton) -> Iterator[Tensor]:
     """In the skeleton's order, which need not be JAX's."""
     if skeleton[0] == "leaf":
         yield tree
@@ -176,17 +176,17 @@ def _tensors_in(tree: Any, skeleton: Skeleton) -> Iterator[Any]:
             yield from _tensors_in(getattr(tree, key) if form == "object" else tree[key], part)
 
 
-def _concrete(leaf: Any) -> Any:
+def _concrete(leaf: object) -> object:
     """A symbolic number becomes a condition of the trace."""
     return float(leaf) if isinstance(leaf, torch.SymFloat) else int(leaf) if isinstance(leaf, torch.SymInt) else leaf
 
 
-def _field_names(instance: Any, assigned: Iterable[str]) -> tuple[str, ...]:
+def _field_names(instance: object, assigned: Iterable[str]) -> tuple[str, ...]:
     declared = [field.name for field in dataclasses.fields(instance)] if dataclasses.is_dataclass(instance) else []
     return tuple(dict.fromkeys([*declared, *getattr(instance, "__dict__", ()), *assigned]))
 
 
-def _keep(serial: int, value: Any) -> None:
+def _keep(serial: int, value: object) -> None:
     cls = type(value)
     if jax.tree_util.is_tree_node(cls):
         _object_to(serial, f"a {cls.__name__} cannot be taken apart. Use a dict, a tuple or a dataclass")
@@ -223,7 +223,7 @@ def _variable(context: Any, name: str) -> Any:
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
 
 
-def _pinned(context: Any, name: str) -> Any:
+def _pinned(context: Any, name: str) -> object:
     """The object in a local variable. The frame is compiled again if another takes its place."""
     variable = _variable(context, name)
     if variable.source is None:

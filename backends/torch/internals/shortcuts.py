@@ -8,7 +8,6 @@ import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class _Dispatching(torch.Tensor):  # type: ignore[misc]
     """It has the Python key, as the tensors that torch traces with do."""
 
     @classmethod
-    def __torch_dispatch__(cls, *unused: object, **keywords: Any) -> Any:
+    def __torch_dispatch__(cls, *unused: object, **keywords: object) -> object:
         return NotImplemented
 
 
@@ -81,7 +80,7 @@ def use_inductors_allocation() -> None:
     hooks.allocate_with(guards._empty_strided_cpu, guards._empty_strided_cuda, find_current_gpu)
 
 
-def raw_stream() -> Callable[[int], Any] | None:
+def raw_stream() -> Callable[[int], int] | None:
     """The current stream's handle, without a Stream object."""
     return None if torch.version.cuda is None else torch._C._cuda_getCurrentRawStream
 
