@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
-from typing import Any
 
 from jaxbridge._selfcheck import survey, text
 
@@ -13,7 +12,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxbridge", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     as_json, output = parser.parse_args().json, sys.stdout
-    report: dict[str, Any] = {}
+    report: dict[str, object] = {}
     # Whatever a library prints as it loads must not spoil the report.
     with redirect_stdout(sys.stderr):
         for name, section in survey.sections():

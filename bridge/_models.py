@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base import dtypes
 from jaxbridge._base.errors import BridgeTypeError, type_name
@@ -34,16 +35,16 @@ class Model:
     takes_key = True
 
     @staticmethod
-    def __jaxbridge_static__(leaf: Any) -> bool:
+    def __jaxbridge_static__(leaf: object) -> bool:
         """A float such as a time or a rate changes from call to call."""
         return not isinstance(leaf, float) and trees.is_not_array(leaf)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_treedef": PicklableTreeDef(self._treedef)}
 
-    def split(self, tree: Any, is_parameter: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
+    def split(self, tree: object, is_parameter: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
         """Learn the structure of `tree`, and return its parameters and its buffers."""
-        self._treedef: Any
+        self._treedef: PyTreeDef
         pairs, self._treedef = jax.tree.flatten_with_path(tree)
         self._others = [None if _is_weight(leaf) else leaf for _, leaf in pairs]
         weights = {at: (self.path_of(keys), leaf) for at, (keys, leaf) in enumerate(pairs) if _is_weight(leaf)}
@@ -54,35 +55,44 @@ class Model:
         self.parameters, self.buffers = ([weights[at][0] for at in places] for places in self._places)
         return [weights[at][1] for at in trained], [weights[at][1] for at in self._places[1]]
 
-    def path_of(self, keys: Iterable[Any]) -> Path:
+    def path_of(self, keys: Iterable[object]) -> Path:
         return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
-    def merge(self, parameters: Sequence[Any], buffers: Sequence[Any]) -> Any:
+    def merge(self, parameters: Sequence[object], buffers: Sequence[object]) -> Any:
         return self._treedef.unflatten(self._leaves(parameters, buffers))
 
-    def _leaves(self, parameters: Sequence[Any], buffers: Sequence[Any]) -> list[Any]:
+    def _leaves(self, parameters: Sequence[object], buffers: Sequence[object]) -> list[object]:
         leaves = list(self._others)
         for at, leaf in zip([*self._places[0], *self._places[1]], [*parameters, *buffers], strict=True):
             leaves[at] = leaf
         return leaves
 
-    def rebuild(self, tree: Any) -> Any:
+    def rebuild(self, tree: object) -> Any:
         """What the user gave, from the tree that was split."""
         return tree
 
-    def run(self, tree: Any, key: Any, training: bool, args: Sequence[Any], kwargs: Keywords) -> tuple[Any, Any]:
+    def run(
+        self, tree: object, key: jax.Array | None, training: bool, args: Sequence[object], kwargs: Keywords
+    ) -> tuple[Any, Any]:
         """The result, and the tree as the call has left it."""
         raise NotImplementedError
 
     def __call__(
-        self, parameters: Any, buffers: Any, seed: Any, training: bool, autocast: str | None, args: Any, kwargs: Any
-    ) -> tuple[Any, dict[int, Any]]:
+        self,
+        parameters: Sequence[jax.Array],
+        buffers: Sequence[jax.Array],
+        seed: jax.Array | None,
+        training: bool,
+        autocast: str | None,
+        args: Sequence[object],
+        kwargs: Keywords,
+    ) -> tuple[Any, dict[int, jax.Array]]:
         """The result, and by position each buffer that has changed."""
         if autocast is not None:
             parameters, args, kwargs = jax.tree.map(lambda x: _cast(x, autocast), (parameters, args, kwargs))
         key = None if seed is None else jax.random.wrap_key_data(seed.astype(np.uint32), impl="threefry2x32")
 
-        def run(leaves: list[Any]) -> tuple[Any, list[Any]]:
+        def run(leaves: list[object]) -> tuple[Any, list[Any]]:
             result, tree = self.run(self._treedef.unflatten(leaves), key, training, args, kwargs)
             leaves, treedef = trees.flatten(tree)
             if len(leaves) != len(self._others):
@@ -110,12 +120,14 @@ class Model:
         return result, changed
 
 
-def _passed_through(run: Callable[[list[Any]], tuple[Any, list[Any]]], given: list[Any], places: set[int]) -> set[int]:
+def _passed_through(
+    run: Callable[[list[object]], tuple[object, list[object]]], given: list[object], places: set[int]
+) -> set[int]:
     """Those of `places` whose values `run` keeps. nnx.jit and nnx.remat give a new tracer for every variable."""
     if not (arrays := {at: given[at] for at in sorted(places) if isinstance(given[at], jax.Array)}):
         return set()
 
-    def after(arrays: dict[int, Any]) -> list[Any]:
+    def after(arrays: dict[int, object]) -> list[object]:
         leaves = run([arrays.get(at, leaf) for at, leaf in enumerate(given)])[1]
         return [leaves[at] for at in arrays]
 
@@ -135,38 +147,42 @@ def _forwarded_inputs(jaxpr: Any) -> list[int | None]:
     return [sources.get(id(var)) for var in jaxpr.outvars]
 
 
-def _is_weight(leaf: Any) -> bool:
+def _is_weight(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and dtypes.is_numeric(leaf.dtype)
 
 
-def _cast(x: Any, dtype: str) -> Any:
+def _cast(x: Any, dtype: str) -> object:
     """As under torch's autocast, float64 stays as it is."""
     is_cast = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype != np.float64
     return x.astype(dtype) if is_cast else x
 
 
-def _parameters_of(fn: Callable[..., Any]) -> list[str]:
+def _parameters_of(fn: Callable[..., object]) -> list[str]:
     try:
         return list(inspect.signature(fn).parameters)
     except (TypeError, ValueError):
         return []
 
 
-def _with_defaults(fn: Callable[..., Any], count: int, kwargs: Keywords, training: bool, **defaults: Any) -> Keywords:
+def _with_defaults(
+    fn: Callable[..., object], count: int, kwargs: Keywords, training: bool, **defaults: object
+) -> Keywords:
     """The keywords, with the mode and each default that `fn` has a parameter for and its caller has left out."""
     defaults |= {name: training == value for name, value in _MODE_NAMES.items()}
     return {name: defaults[name] for name in _parameters_of(fn)[count:] if name in defaults} | kwargs
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 class _Plain(Model):
-    def __init__(self, apply: Callable[..., Any]) -> None:
+    def __init__(self, apply: Callable[..., object]) -> None:
         self._apply, self.takes_key = apply, "key" in _parameters_of(apply)
 
-    def run(self, tree: Any, key: Any, training: bool, args: Sequence[Any], kwargs: Keywords) -> tuple[Any, Any]:
+    def run(
+        self, tree: object, key: jax.Array | None, training: bool, args: Sequence[object], kwargs: Keywords
+    ) -> tuple[Any, Any]:
         return self._apply(tree, *args, **_with_defaults(self._apply, 1 + len(args), kwargs, training, key=key)), tree
 
 
@@ -174,11 +190,13 @@ class _Linen(Model):
     def __init__(self, module: Any, forward: Forward) -> None:
         self._module, self._forward = module, forward
 
-    def path_of(self, keys: Iterable[Any]) -> Path:
+    def path_of(self, keys: Iterable[object]) -> Path:
         # A boxed parameter's only field has no place in its name.
         return super().path_of(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
 
-    def run(self, tree: Any, key: Any, training: bool, args: Sequence[Any], kwargs: Keywords) -> tuple[Any, Any]:
+    def run(
+        self, tree: Any, key: jax.Array | None, training: bool, args: Sequence[object], kwargs: Keywords
+    ) -> tuple[Any, Any]:
         fields = {field.name for field in dataclasses.fields(self._module)}
         module = self._module.clone(
             **{name: training == value for name, value in _MODE_NAMES.items() if name in fields}
@@ -193,17 +211,17 @@ class _Linen(Model):
 
 
 class _Nnx(Model):
-    def __init__(self, graph: Any, random_state: Any, forward: Callable[..., Any]) -> None:
+    def __init__(self, graph: object, random_state: object, forward: Callable[..., object]) -> None:
         self._graph, self._random_state, self._forward = graph, random_state, forward
         self.takes_key = bool(jax.tree.leaves(random_state) or {"key", "rngs"} & set(_parameters_of(forward)))
 
-    def path_of(self, keys: Iterable[Any]) -> Path:
+    def path_of(self, keys: Iterable[object]) -> Path:
         return super().path_of(keys)[:-1]
 
-    def rebuild(self, tree: Any) -> Any:
+    def rebuild(self, tree: object) -> Any:
         return sys.modules["flax.nnx"].merge(self._graph, tree, self._random_state, copy=True)
 
-    def run(self, tree: Any, key: Any, training: bool, args: Sequence[Any], kwargs: Keywords) -> tuple[Any, Any]:
+    def run(self, tree: object, key: Any, training: bool, args: Sequence[object], kwargs: Keywords) -> tuple[Any, Any]:
         nnx = sys.modules["flax.nnx"]
         model = self.rebuild(tree)
         for number, (_, variable) in enumerate(nnx.iter_graph(model)):
@@ -224,14 +242,16 @@ class _Equinox(Model):
     def __init__(self, forward: Forward, has_state: bool) -> None:
         self._forward, self._has_state = forward, has_state
 
-    def path_of(self, keys: Iterable[Any]) -> Path:
+    def path_of(self, keys: Iterable[object]) -> Path:
         side, *rest = super().path_of(keys)
         return tuple(rest) if side == "0" else ("state", *rest)
 
     def rebuild(self, tree: Any) -> Any:
         return tree if self._has_state else tree[0]
 
-    def run(self, tree: Any, key: Any, training: bool, args: Sequence[Any], kwargs: Keywords) -> tuple[Any, Any]:
+    def run(
+        self, tree: Any, key: jax.Array | None, training: bool, args: Sequence[object], kwargs: Keywords
+    ) -> tuple[Any, Any]:
         model, state = sys.modules["equinox"].nn.inference_mode(tree[0], not training), tree[1]
         forward = self._forward or type(model).__call__
         kwargs = _with_defaults(forward, 1 + len(args), kwargs, training, key=key)

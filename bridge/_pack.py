@@ -14,7 +14,7 @@ from jaxbridge._program.source import Source
 from jaxbridge._wrap import Wrapped
 
 
-def pack(tree: Any, *, to: str | None = None) -> Packed:
+def pack(tree: object, *, to: str | None = None) -> Packed:
     """A copy of a pytree's many arrays, held as a few. A call with it costs about as much as a call with those few.
 
     Small arrays of one dtype are joined, and large ones stay apart. Leaves that are not arrays, Python numbers among
@@ -38,10 +38,10 @@ def _checked(to: str | None) -> str | None:
 
 @functools.cache
 def _wrapped(name: str, to: str | None) -> Wrapped[...]:
-    def pack(tree: Any) -> Packed:
+    def pack(tree: object) -> Packed:
         return packing.pack_traced(tree)
 
-    def unpack(packed: Any) -> list[Any]:
+    def unpack(packed: Packed) -> list[jax.Array]:
         return [leaf for leaf in jax.tree.leaves(packed) if isinstance(leaf, jax.Array)]
 
     vars(pack)["__jaxbridge_static__"] = trees.is_not_array

@@ -23,6 +23,7 @@ import jax
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeError, BridgeTypeError, BridgeValueError, error_context, quoted
 from jaxbridge._base.leaf_types import JITTED
+from jaxbridge._jax.devices import Device
 from jaxbridge._program.source import name_of
 from jaxbridge._runtime import startup
 
@@ -30,10 +31,10 @@ FORMAT = 1
 _KEPT = 32
 
 _lock = threading.Lock()
-_recent: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+_recent: collections.OrderedDict[bytes, object] = collections.OrderedDict()
 
 
-def reduce(function: Any) -> str | tuple[Any, ...]:
+def reduce(function: Any) -> str | tuple[object, ...]:
     if _is_importable(function):
         return str(function.__qualname__)
     stream = io.BytesIO()
@@ -61,16 +62,16 @@ def load(version: int, payload: bytes) -> Any:
     return function
 
 
-def set_up(function: Any, recipe: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
+def set_up(function: Any, recipe: tuple[object, dict[str, object], dict[str, object]]) -> None:
     function._follow(*recipe)
 
 
-def restore_jitted(jitted: Any, state: tuple[Any, dict[str, Any]]) -> None:
+def restore_jitted(jitted: Any, state: tuple[object, dict[str, object]]) -> None:
     jitted.__setstate__(state[0])
     vars(jitted).update(state[1])
 
 
-def find_device(platform: str, number: int) -> Any:
+def find_device(platform: str, number: int) -> Device:
     startup.start()
     try:
         return next(device for device in jax.devices(platform) if device.id == number)
@@ -82,14 +83,14 @@ def find_device(platform: str, number: int) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         # A function may use one of our public names, which is stored under the private module that defined it then.
         is_public = module.startswith("jaxbridge._") and name in sys.modules["jaxbridge"].__all__
         return super().find_class("jaxbridge" if is_public else module, name)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         if issubclass(type(value), _core.Function | JITTED):
             if _is_importable(value):
                 return value.__qualname__
@@ -108,7 +109,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _is_importable(function: Any) -> bool:
+def _is_importable(function: object) -> bool:
     """Whether another process would find it by its name, as it would a decorated function of a module."""
     module = getattr(function, "__module__", None) or "__main__"
     by_value = cloudpickle.list_registry_pickle_by_value()

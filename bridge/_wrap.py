@@ -54,13 +54,13 @@ class Wrapped(Caller, _core.Function, Generic[P]):
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         return _pickling.reduce(self)
 
-    def _recipe(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    def _recipe(self) -> tuple[object, dict[str, object], dict[str, object]]:
         return self._source.given, self._source.jit_options, vars(self._router.options)
 
     def _follow(self, fn: Any, jit_options: dict[str, Any], options: dict[str, Any]) -> None:
@@ -68,8 +68,8 @@ class Wrapped(Caller, _core.Function, Generic[P]):
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         """How this call would run. It compiles and records the function if need be, and reads no argument's data."""
-        leaves: list[Any] = []
-        buffers: list[Any] = []
+        leaves: list[object] = []
+        buffers: list[_core.Buffer | None] = []
         route = self._find_route(args, kwargs, leaves, buffers)
         if route is None:
             raise BridgeRuntimeError(
@@ -77,7 +77,7 @@ class Wrapped(Caller, _core.Function, Generic[P]):
             )
         return report(self._source.name, route, leaves, buffers)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """Compile for these arguments, and compute nothing. A `jax.ShapeDtypeStruct` may stand for any array."""
         return Plan(self._router, args, kwargs)
 
@@ -86,19 +86,19 @@ class Wrapped(Caller, _core.Function, Generic[P]):
     def _bind(self, instance: object, owner: type | None = None) -> "Wrapped[P] | Method":
         return self if instance is None else Method(self, instance)
 
-    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, interceptor: object) -> None:
+    def _diagnose(self, args: tuple[object, ...], kwargs: dict[str, object], extras: None, interceptor: object) -> None:
         examine(self._source, args, kwargs, interceptor)
 
     @driver.context_kept()
     def _build_route(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None, interceptor: object, config_id: int
+        self, args: tuple[object, ...], kwargs: dict[str, object], extras: None, interceptor: object, config_id: int
     ) -> _core.Route:
         call = examine(self._source, args, kwargs, interceptor)
         if call.intercepted_by is None:
             return self._router.route_call(call, config_id)
         return InterceptedRoute(self._router, call, self._router.settle(call), internals.current_settings())
 
-    def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: None) -> Any:
+    def _call_transformed(self, args: tuple[object, ...], kwargs: dict[str, object], extras: None) -> Any:
         return call_transformed(self._source, args, kwargs)
 
 
@@ -139,13 +139,13 @@ class Method:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(types.MethodType(self.__func__, self.__self__))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+    def explain(self, /, *args: object, **kwargs: object) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> "BoundPlan":
+    def plan(self, /, *args: object, **kwargs: object) -> "BoundPlan":
         return BoundPlan(self.__func__.plan(self.__self__, *args, **kwargs), self.__self__)
 
 
@@ -162,7 +162,7 @@ class _Keywords(TypedDict, total=False):
     static_argnames: str | Iterable[str] | None
     donate_argnums: int | Sequence[int] | None
     donate_argnames: str | Iterable[str] | None
-    to: Any
+    to: object
     device: devices.DeviceOption
     copy: bool | None
     x64: bool | None
@@ -189,7 +189,7 @@ def wrap(
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
-    to: Any = None,
+    to: object = None,
     device: devices.DeviceOption = None,
     copy: bool | None = None,
     x64: bool | None = None,

@@ -33,7 +33,7 @@ def check_backend(
     backend: jb.Backend | str,
     *,
     device: str | None = None,
-    make: Callable[[np.ndarray], Any] | None = None,
+    make: Callable[[np.ndarray], object] | None = None,
     read: Callable[[Any], np.ndarray] | None = None,
     skip: Collection[str] = (),
 ) -> list[str]:
@@ -85,7 +85,7 @@ class _Suite:
         self,
         backend: jb.Backend,
         device: str | None,
-        make: Callable[[np.ndarray], Any] | None,
+        make: Callable[[np.ndarray], object] | None,
         read: Callable[[Any], np.ndarray] | None,
     ) -> None:
         jb.synchronize()
@@ -98,21 +98,21 @@ class _Suite:
         if self.location != HOST and not self.wraps and self.is_mutable and backend.allocate is None:
             self.location, self.wraps = HOST, create.can_wrap(self.target, HOST)
 
-    def array(self, values: np.ndarray) -> Any:
+    def array(self, values: np.ndarray) -> object:
         if self._make is not None:
             return self._make(values.copy())
         return jb.asarray(values, to=self.backend.name, device=devices.location_name(self.location), copy=True)
 
-    def wrap(self, fn: Callable[..., Any]) -> Any:
+    def wrap(self, fn: Callable[..., object]) -> Callable[..., Any]:
         return jb.wrap(fn, device=self.device)
 
-    def expect(self, array: Any, values: np.ndarray, what: str = "the result") -> None:
+    def expect(self, array: object, values: np.ndarray, what: str = "the result") -> None:
         _require(isinstance(array, self.backend.array_types), f"{what} is a {type(array).__name__}")
         got = np.asarray(jb.asarray(array, to="numpy") if self._read is None else self._read(array))
         is_equal = (got.shape, got.dtype, got.tobytes()) == (values.shape, values.dtype, values.tobytes())
         _require(is_equal, f"{what} is {got!r}, not {values!r}")
 
-    def view(self, values: np.ndarray, part: np.ndarray) -> tuple[Any, Any]:
+    def view(self, values: np.ndarray, part: np.ndarray) -> tuple[object, object]:
         """An array of the backend on a copy of `values` that is ours, laid out like `part`; and that memory's owner."""
         where = devices.location_name(self.location)
         if self.location == HOST:
@@ -137,11 +137,11 @@ class _Suite:
                 self.expect(total, a * np.float32(scale + 1))
                 self.expect(turned, a.T)
 
-    def check_callbacks(self) -> Any:
+    def check_callbacks(self) -> object:
         if not self.is_mutable:
             return NotImplemented
 
-        def fill(x: Any, out: Any) -> None:
+        def fill(x: object, out: object) -> None:
             _require(isinstance(x, self.backend.array_types), f"a callback got a {type(x).__name__}")
             jb.copyto(out, x)
 
@@ -178,7 +178,7 @@ class _Suite:
         self.expect(x, values, "the input")
         self.expect(later[-1][0], values * 11)
 
-    def check_order(self) -> Any:
+    def check_order(self) -> object:
         if not self.is_mutable:
             return NotImplemented
         f, values = self.wrap(lambda x: x + 1), _sample(1 << 16)
@@ -195,7 +195,7 @@ class _Suite:
         jb.copyto(out, self.array(values), offset=6)
         _require(out.tolist() == values.reshape(-1)[6:13].tolist(), f"elements 6 to 13 were read as {out}")
 
-    def check_views(self) -> Any:
+    def check_views(self) -> object:
         if not self.wraps:
             return NotImplemented
         f, values = self.wrap(lambda x: x * 2), _sample(6, 8)
@@ -205,7 +205,7 @@ class _Suite:
             self.expect(f(array), part * 2, "the result for a view")
         return None
 
-    def check_ownership(self) -> Any:
+    def check_ownership(self) -> object:
         if not self.wraps:
             return NotImplemented
         values = _sample(8)
@@ -219,7 +219,7 @@ class _Suite:
         _require(reference() is None, "the owner of an array's memory outlives it")
         return None
 
-    def check_described_owner(self) -> Any:
+    def check_described_owner(self) -> object:
         if self.backend.describe is None:
             return NotImplemented
         arrays = [self.array(_sample(4, 4) * step) for step in range(1, 9)]
@@ -235,7 +235,7 @@ class _Suite:
             _require(is_intact, "describe gives memory that the array does not keep alive. Return its owner too")
         return None
 
-    def check_read_only(self) -> Any:
+    def check_read_only(self) -> object:
         if self.backend.describe is None or self._make is None:
             return NotImplemented
         values = _sample(4, 4)
@@ -259,7 +259,7 @@ class _Suite:
         # A call drops the owners that DLPack deleters have queued.
         jb.wrap(lambda: None)()
 
-    def check_allocate(self) -> Any:
+    def check_allocate(self) -> object:
         if self.backend.allocate is None:
             return NotImplemented
         values = _sample(3, 4)
@@ -269,14 +269,14 @@ class _Suite:
         self.expect(first, values, "the first of two allocated arrays")
         return None
 
-    def check_allocate_pinned(self) -> Any:
+    def check_allocate_pinned(self) -> object:
         allocator = allocators.pinned_allocator(self.backend, for_gpu=False)
         if allocator is None:
             return NotImplemented
         _require(not np.shares_memory(allocator(5000), allocator(5000)), "two pinned buffers share memory")
         return None
 
-    def check_make_contiguous(self) -> Any:
+    def check_make_contiguous(self) -> object:
         if self.backend.make_contiguous is None or self.location == HOST:
             return NotImplemented
         # It must copy even what is contiguous, because that may be misaligned.
@@ -284,7 +284,7 @@ class _Suite:
         jax_arrays.contiguous(array, _core.describe(array, self.backend), self.backend)
         return None
 
-    def check_replay(self) -> Any:
+    def check_replay(self) -> object:
         values = _sample(2048)
         f = jb.wrap(lambda x, shift: (x[::-1].sort() + shift, x.max()), device=self.device)
         if self.location == HOST or f.explain(self.array(values), 0.0).route != "replay":
@@ -308,6 +308,6 @@ class _Suite:
             list(threads.map(work, range(4)))
 
 
-_CHECKS: dict[str, Callable[[_Suite], Any]] = {
+_CHECKS: dict[str, Callable[[_Suite], object]] = {
     name.removeprefix("check_"): method for name, method in vars(_Suite).items() if name.startswith("check_")
 }

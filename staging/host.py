@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,12 @@ HOST_ALIGNMENT = 64
 _BOUNCE_ELEMENTS = 4096
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     block = np.empty(math.prod(shape) * dtype.itemsize + HOST_ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % HOST_ALIGNMENT)
 
 
-def aligned_copy(source: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def aligned_copy(source: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A C-ordered copy that XLA can share. One pass gathers, swaps bytes and casts."""
     copy = aligned_empty(source.shape, dtype)
     _assign(copy, source)

@@ -8,7 +8,7 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Piece(NamedTuple):
     array: np.ndarray
     start: int
     length: int
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
     @property
     def nbytes(self) -> int:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 
 class Workers:
     def __init__(self, count: int, name: str) -> None:
         self._executor = ThreadPoolExecutor(count, f"jaxbridge-{name}")
 
-    def submit(self, job: Callable[..., None], *args: Any) -> Future[None]:
+    def submit(self, job: Callable[..., None], *args: object) -> Future[None]:
         try:
             return self._executor.submit(job, *args)
         except RuntimeError:
@@ -17,7 +16,7 @@ class Workers:
             return run_now(job, *args)
 
 
-def run_now(job: Callable[..., None], *args: Any) -> Future[None]:
+def run_now(job: Callable[..., None], *args: object) -> Future[None]:
     future: Future[None] = Future()
     try:
         job(*args)

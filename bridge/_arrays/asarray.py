@@ -34,7 +34,7 @@ class _Dataclass(Protocol):
 
 @overload
 def asarray(
-    x: Mapping[Any, Any] | list[Any] | tuple[Any, ...] | _Dataclass,
+    x: Mapping[Any, object] | list[Any] | tuple[object, ...] | _Dataclass,
     *,
     to: str,
     device: DeviceOption = ...,
@@ -43,23 +43,23 @@ def asarray(
 
 
 @overload
-def asarray(x: Any, *, to: Literal["numpy"], device: DeviceOption = ..., copy: bool | None = ...) -> np.ndarray: ...
+def asarray(x: object, *, to: Literal["numpy"], device: DeviceOption = ..., copy: bool | None = ...) -> np.ndarray: ...
 
 
 @overload
-def asarray(x: Any, *, to: Literal["torch"], device: DeviceOption = ..., copy: bool | None = ...) -> Tensor: ...
+def asarray(x: object, *, to: Literal["torch"], device: DeviceOption = ..., copy: bool | None = ...) -> Tensor: ...
 
 
 @overload
-def asarray(x: Any, *, to: Literal["cupy"], device: DeviceOption = ..., copy: bool | None = ...) -> CuPyArray: ...
+def asarray(x: object, *, to: Literal["cupy"], device: DeviceOption = ..., copy: bool | None = ...) -> CuPyArray: ...
 
 
 @overload
-def asarray(x: Any, *, to: Literal["jax"], device: DeviceOption = ..., copy: bool | None = ...) -> jax.Array: ...
+def asarray(x: object, *, to: Literal["jax"], device: DeviceOption = ..., copy: bool | None = ...) -> jax.Array: ...
 
 
 @overload
-def asarray(x: Any, *, to: str, device: DeviceOption = ..., copy: bool | None = ...) -> Any: ...
+def asarray(x: object, *, to: str, device: DeviceOption = ..., copy: bool | None = ...) -> Any: ...
 
 
 def asarray(x: Any, *, to: str, device: DeviceOption = None, copy: bool | None = None) -> Any:
@@ -99,7 +99,7 @@ def asarray(x: Any, *, to: str, device: DeviceOption = None, copy: bool | None =
     return result
 
 
-def _is_nest(x: Any) -> bool:
+def _is_nest(x: object) -> bool:
     """Nested lists of numbers are not, since whoever passes those expects one array."""
     with error_context(_SUBJECT):
         leaves, treedef = trees.flatten(x)
@@ -113,7 +113,7 @@ class _Nest:
     def __init__(self, target: Backend, device: DeviceOption, copy: bool | None) -> None:
         self._options, self._known = (target, device, copy), dict[int, tuple[Any, Any]]()
 
-    def converted(self, node: Any, subject: str) -> Any:
+    def converted(self, node: Any, subject: str) -> object:
         if is_array(node):
             is_key = isinstance(node, jax.Array) and not dtypes.is_numeric(node.dtype)
             if is_key and not is_jax(self._options[0]):
@@ -126,14 +126,14 @@ class _Nest:
             result = node.copy()
             result.update((key, self.converted(value, f"{subject}[{key!r}]")) for key, value in node.items())
             return result
-        treedef: Any
+        treedef: jax.tree_util.PyTreeDef
         children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda other: other is not node)
         if treedef.node_data() is None:
             return node
         return treedef.unflatten([self.converted(x, subject + jax.tree_util.keystr(keys)) for keys, x in children])
 
 
-def convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None, subject: str = _SUBJECT) -> Any:
+def convert(x: object, target: Backend, device: DeviceOption, copy: bool | None, subject: str = _SUBJECT) -> object:
     if gradients.tracker(x) is target and (layout := call_hook(target, "intercept", [x])[0]) is not None:
         return _keeping_gradient(x, layout, target, device, copy)
     source = read_array(x)
@@ -142,7 +142,9 @@ def convert(x: Any, target: Backend, device: DeviceOption, copy: bool | None, su
     return conversion.convert(subject, x, source, target, device, copy)
 
 
-def _keeping_gradient(x: Any, layout: ArraySpec, backend: Backend, device: DeviceOption, copy: bool | None) -> Any:
+def _keeping_gradient(
+    x: object, layout: ArraySpec, backend: Backend, device: DeviceOption, copy: bool | None
+) -> object:
     _, dtype, here = layout
     wanted = devices.resolve(device, None if here == HOST else here)
     location = conversion.check_target(backend, here if wanted is None else devices.location_of(wanted), dtype)

@@ -5,6 +5,9 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxbridge import _core
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, announce_write, call_hook
@@ -20,7 +23,7 @@ from jaxbridge._transfer.copying import BufferRef
 from jaxbridge._transfer.jax_arrays import UNRESOLVED, readable
 
 
-def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
+def copyto(dst: object, src: Any, *, offset: int = 0) -> None:
     """Fill `dst` from `src`'s elements in C order, beginning at `offset`. Only that range is read.
 
     The two may be of any libraries, devices, shapes and strides, and must have the same dtype. On a GPU the
@@ -48,7 +51,7 @@ def copyto(dst: Any, src: Any, *, offset: int = 0) -> None:
         failures.attempt("copyto", lambda: fill(destination, src, source, start))
 
 
-def _copy_with_gradient(dst: Any, src: Any, offset: int) -> bool:
+def _copy_with_gradient(dst: object, src: object, offset: int) -> bool:
     """Has their library do it, if it follows the gradient of either."""
     with error_context("copyto: argument dst"):
         backend = kind_of(type(dst)).backend
@@ -68,12 +71,12 @@ def _copy_with_gradient(dst: Any, src: Any, offset: int) -> bool:
     return True
 
 
-def _check_dtype(dtype: Any, wanted: Any) -> None:
+def _check_dtype(dtype: Any, wanted: np.dtype) -> None:
     if not dtypes.is_numeric(dtype) or dtypes.native(dtype) != dtypes.native(wanted):
         raise BridgeTypeError(f"its dtype is {dtype}, and dst's is {wanted}. Cast it first.")
 
 
-def writable(dst: Any) -> BufferRef:
+def writable(dst: object) -> BufferRef:
     place = read_array(dst)
     if place is None:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
@@ -140,7 +143,7 @@ def _copy_parts(destination: BufferRef, parts: list[tuple[int, BufferRef]], star
         copying.copy_range(destination, low - start, part, low - first, high - low)
 
 
-def _jax_parts(array: Any, start: int, count: int) -> Iterator[tuple[int, BufferRef]]:
+def _jax_parts(array: jax.Array, start: int, count: int) -> Iterator[tuple[int, BufferRef]]:
     """The shards that hold a range, if each is a run of the elements. Otherwise the whole, gathered."""
     shards = {0: array}
     if sharded.is_spread(array) and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:

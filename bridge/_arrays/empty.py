@@ -23,7 +23,7 @@ Memory = Literal["host", "pinned", "device", "managed"]
 @overload
 def empty(
     shape: int | Sequence[int],
-    dtype: Any,
+    dtype: object,
     *,
     to: Literal["numpy"] = ...,
     memory: Memory = ...,
@@ -33,24 +33,29 @@ def empty(
 
 @overload
 def empty(
-    shape: int | Sequence[int], dtype: Any, *, to: Literal["torch"], memory: Memory = ..., device: DeviceOption = ...
+    shape: int | Sequence[int], dtype: object, *, to: Literal["torch"], memory: Memory = ..., device: DeviceOption = ...
 ) -> Tensor: ...
 
 
 @overload
 def empty(
-    shape: int | Sequence[int], dtype: Any, *, to: Literal["cupy"], memory: Memory = ..., device: DeviceOption = ...
+    shape: int | Sequence[int], dtype: object, *, to: Literal["cupy"], memory: Memory = ..., device: DeviceOption = ...
 ) -> CuPyArray: ...
 
 
 @overload
 def empty(
-    shape: int | Sequence[int], dtype: Any, *, to: str, memory: Memory = ..., device: DeviceOption = ...
+    shape: int | Sequence[int], dtype: object, *, to: str, memory: Memory = ..., device: DeviceOption = ...
 ) -> Any: ...
 
 
 def empty(
-    shape: int | Sequence[int], dtype: Any, *, to: str = "numpy", memory: Memory = "host", device: DeviceOption = None
+    shape: int | Sequence[int],
+    dtype: object,
+    *,
+    to: str = "numpy",
+    memory: Memory = "host",
+    device: DeviceOption = None,
 ) -> Any:
     """An uninitialised, C-ordered array of the library `to`. It never settles for another kind of memory.
 
@@ -72,7 +77,7 @@ def empty(
     return failures.attempt("empty", lambda: _allocate(layout, target, memory, device))
 
 
-def _allocate(layout: _core.Buffer, target: Backend, memory: Memory, device: DeviceOption) -> Any:
+def _allocate(layout: _core.Buffer, target: Backend, memory: Memory, device: DeviceOption) -> object:
     if target.needs_staging is True and memory == "device":
         return create.allocate(target, layout.shape, layout.dtype, HOST)[0]
     ordinal = _gpu(memory, device)

@@ -20,13 +20,13 @@ from jaxbridge._transfer.copying import BufferRef
 def from_pointer(
     ptr: int,
     shape: Sequence[int],
-    dtype: Any,
+    dtype: object,
     *,
     device: DeviceOption,
     owner: object,
     to: str,
     strides: Sequence[int] | None = None,
-    stream: Any = None,
+    stream: object = None,
 ) -> Any:
     """An array of the library `to` on memory that something else owns. Nothing is copied.
 
@@ -67,7 +67,7 @@ def from_pointer(
         return array
 
 
-def _check_stream(stream: Any, buffer: Buffer) -> None:
+def _check_stream(stream: object, buffer: Buffer) -> None:
     if stream is not None and buffer.device == HOST:
         raise BridgeValueError("host memory has no stream. Wait for the work on it, and leave stream= out.")
     try:

@@ -22,7 +22,7 @@ from jaxbridge._transfer.copying import BufferRef
 
 
 def from_shards(
-    local_arrays: Sequence[Any] | Mapping[Any, Any], sharding: jax.sharding.Sharding, *, copy: bool | None = None
+    local_arrays: Sequence[object] | Mapping[Any, object], sharding: jax.sharding.Sharding, *, copy: bool | None = None
 ) -> jax.Array:
     """One global JAX array made of this process's arrays, which may be of any libraries.
 
@@ -102,7 +102,7 @@ def _local_devices(sharding: jax.sharding.Sharding) -> list[Device]:
     return list(sharding.device_set)
 
 
-def _labelled(arrays: Any, devices: list[Device]) -> dict[Device, tuple[str, Any]]:
+def _labelled(arrays: object, devices: list[Device]) -> dict[Device, tuple[str, Any]]:
     wanted = f"one for each of {', '.join(map(str, devices))}"
     if isinstance(arrays, Mapping):
         if set(arrays) != set(devices):
@@ -115,7 +115,7 @@ def _labelled(arrays: Any, devices: list[Device]) -> dict[Device, tuple[str, Any
     return {device: (f"local_arrays[{index}]", arrays[index]) for index, device in enumerate(devices)}
 
 
-def _require_alike(types: dict[str, tuple[Any, Any]], label: str) -> None:
+def _require_alike(types: dict[str, tuple[tuple[int, ...], object]], label: str) -> None:
     first = next(iter(types))
     if types[label] != types[first]:
         got, wanted = (f"{dtype}{list(shape)}" for shape, dtype in (types[label], types[first]))

@@ -37,7 +37,7 @@ _Flat = Callable[..., Sequence[Any]]
 class PrivatePool(Protocol):
     """GPU memory that nothing else uses for as long as this lives."""
 
-    def use(self) -> AbstractContextManager[Any]:
+    def use(self) -> AbstractContextManager[object]:
         """Within it, this thread's arrays are allocated here."""
 
     def blocks(self) -> Sequence[tuple[int, int]]:
@@ -53,7 +53,7 @@ class Gradients(Protocol):
     def tracks(self, arrays: list[Any], /) -> bool:
         """Whether the library now follows the gradient of any of them."""
 
-    def enabled(self) -> AbstractContextManager[Any]:
+    def enabled(self) -> AbstractContextManager[object]:
         """Within it, this thread's gradients are on."""
 
     def copy(self, array: Any, device: int, /) -> Any:
@@ -80,7 +80,7 @@ class Tapes(Protocol):
     def record(self, fn: _Flat, primals: Sequence[Any], /) -> tuple[Sequence[Any], Tape]:
         """The results of `fn(*primals)`, and its tape."""
 
-    def repeating(self, random_state: object, device: int, /) -> AbstractContextManager[Any]:
+    def repeating(self, random_state: object, device: int, /) -> AbstractContextManager[object]:
         """Within it a function draws a tape's random numbers again. Its writes to older arrays are then undone."""
 
     def agree(self, result: Any, earlier: Any, /) -> bool:
@@ -155,19 +155,19 @@ class Backend:
     array_types: tuple[type, ...]
     platforms: tuple[str, ...] = ("cpu",)
     from_dlpack: Callable[[Any], Any] | None = None
-    wrap_pointer: Callable[[int, Shape, Shape | None, np.dtype[Any], int, Any], Any] | None = None
+    wrap_pointer: Callable[[int, Shape, Shape | None, np.dtype, int, Any], Any] | None = None
     describe: Callable[[Any], Description | NotImplementedType] | None = None
-    current_stream: Callable[[int], Any] | None = None
-    allocate: Callable[[Shape, np.dtype[Any], int | None], Any] | None = None
+    current_stream: Callable[[int], object] | None = None
+    allocate: Callable[[Shape, np.dtype, int | None], Any] | None = None
     make_contiguous: Callable[[Any], Any] | None = None
     needs_staging: bool | Callable[[Any], bool] = False
     copy_to_host: Callable[[np.ndarray, Any, int], Fence | None] | None = None
     copy_from_host: Callable[[Any, np.ndarray], Fence | None] | None = None
     allocate_pinned: Callable[[int], Any] | None = None
     pool_bytes: Callable[[int], int] | None = None
-    supports_dtype: Callable[[np.dtype[Any]], bool] | None = None
+    supports_dtype: Callable[[np.dtype], bool] | None = None
     refuse: Callable[[type], str | None] | None = None
-    exchange_api: Any = None
+    exchange_api: object = None
     resolve: Callable[[Any], Any] | None = None
     before_write: Callable[[Any], str | None] | None = None
     intercept: Callable[[list[Any]], Sequence[ArraySpec | None] | None] | None = None
@@ -175,12 +175,12 @@ class Backend:
     gradients: Gradients | None = None
     own_results: bool = False
     strict_capture: bool = False
-    callback_scope: Callable[[int, int | None], AbstractContextManager[Any]] | None = None
+    callback_scope: Callable[[int, int | None], AbstractContextManager[object]] | None = None
     was_written: Callable[[Any], object] | None = None
     infer_specs: Callable[[_Flat, _Specs], _Specs] | None = None
     pull_back: Callable[[_Flat, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
     tapes: Tapes | None = None
-    cast: Callable[[Any, np.dtype[Any]], Any] | None = None
+    cast: Callable[[Any, np.dtype], Any] | None = None
     register_containers: Callable[[], None] | None = None
     private_pool: Callable[[int], PrivatePool] | None = None
 
@@ -228,7 +228,7 @@ class ProtocolBackend(Backend):
         pass
 
 
-def check_hooks(subject: str, hooks: dict[str, Any]) -> None:
+def check_hooks(subject: str, hooks: dict[str, object]) -> None:
     for name, hook in hooks.items():
         if name not in HOOKS:
             raise BridgeTypeError(f"{subject}: there is no hook named {name}. Use one of {', '.join(HOOKS)}.")
@@ -245,7 +245,7 @@ def check_hooks(subject: str, hooks: dict[str, Any]) -> None:
             raise BridgeTypeError(f"{subject}: {name} is {hook!r}. Pass a function.")
 
 
-def call_hook(backend: Backend, hook: str, *args: Any) -> Any:
+def call_hook(backend: Backend, hook: str, *args: object) -> Any:
     try:
         return getattr(backend, hook)(*args)
     except Exception as error:
@@ -257,7 +257,7 @@ def hook_failure(backend: Backend, hook: str, error: Exception) -> BridgeError:
     return kind(f"the {backend.name} backend's {hook} hook failed ({quoted(error)}).")
 
 
-def announce_write(backend: Backend, array: Any) -> None:
+def announce_write(backend: Backend, array: object) -> None:
     if backend.before_write is not None and (cause := call_hook(backend, "before_write", array)):
         raise BridgeValueError(cause)
 
@@ -278,7 +278,7 @@ def reaches(backend: Backend, location: int) -> bool:
     return ("cpu" if location == HOST else "cuda") in backend.platforms
 
 
-def check_dtype(backend: Backend, dtype: np.dtype[Any]) -> None:
+def check_dtype(backend: Backend, dtype: np.dtype) -> None:
     if backend.supports_dtype is not None and not call_hook(backend, "supports_dtype", dtype):
         raise BridgeTypeError(
             f"{backend.name} has no dtype {dtype}. Cast it in JAX first, or ask for to='jax' or to='numpy'."

@@ -32,14 +32,14 @@ _DLPACK_CODES = {
 _PACKED = frozenset(["int2", "int4", "uint2", "uint4", "float4_e2m1fn"])
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
-BY_DLPACK_TYPE: dict[tuple[int, int], np.dtype[Any]] = {
+BY_DLPACK_TYPE: dict[tuple[int, int], np.dtype] = {
     (code, 8 * dtype.itemsize): dtype
     for name, code in _DLPACK_CODES.items()
     for dtype in [np.dtype(getattr(ml_dtypes, name, name))]
 }
 
 
-def dlpack_code(dtype: np.dtype[Any]) -> int:
+def dlpack_code(dtype: np.dtype) -> int:
     """The DLPack type code of an input's dtype; raises for one that JAX cannot compute with."""
     if is_packed(dtype):
         return NO_DLPACK_CODE
@@ -51,7 +51,7 @@ def dlpack_code(dtype: np.dtype[Any]) -> int:
     return _DLPACK_CODES[dtype.name]
 
 
-def crosses_dlpack(dtype: Any) -> bool:
+def crosses_dlpack(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.name in _DLPACK_CODES
 
 
@@ -69,7 +69,7 @@ def is_numeric(dtype: Any) -> bool:
     return crosses_dlpack(dtype) or is_packed(dtype)
 
 
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else np.dtype(dtype.type)
 
 
@@ -77,11 +77,11 @@ def is_numpy_scalar(value: object) -> bool:
     return isinstance(value, np.generic)
 
 
-def as_dtype(dtype: Any) -> np.dtype[Any]:
+def as_dtype(dtype: Any) -> np.dtype:
     try:
         # Torch's dtypes have NumPy's names, and NumPy takes None for float64.
         dtype = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
-        converted: np.dtype[Any] = np.dtype("None" if dtype is None else dtype)
+        converted: np.dtype = np.dtype("None" if dtype is None else dtype)
     except (TypeError, ValueError) as error:
         raise BridgeTypeError(f"{dtype!r} is not a dtype. Pass one such as numpy.float32.") from error
     return converted
@@ -98,7 +98,7 @@ def is_wide(dtype: Any) -> bool:
     return dtype.name in _NARROWED
 
 
-def is_wide_integer(dtype: Any) -> bool:
+def is_wide_integer(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "iu" and dtype.itemsize == 8
 
 

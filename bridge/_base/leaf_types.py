@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -35,9 +36,9 @@ class Kind(NamedTuple):
     role: Role
     token: int
     backend: Backend | None
-    describe: Any
+    describe: Callable[[Any], object] | None
     """The backend's hook, if none of its arrays needs staging or resolving."""
-    intercept: Any
+    intercept: object
 
 
 NOBODY = object()

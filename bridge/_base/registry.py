@@ -50,7 +50,7 @@ def register_backend(
     install: str | None = None,
     replace: bool = False,
     trace: Tracer | None = None,
-    **hooks: Any,
+    **hooks: object,
 ) -> Callable[[], None]:
     """Add a backend or change its hooks, and return a function that undoes this.
 
@@ -144,7 +144,7 @@ def by_type(cls: type) -> Backend | None:
     return next((backend for base in cls.__mro__ for backend in loaded if base in backend.array_types), None)
 
 
-def remember(cls: type, resolution: Any, seen_generation: int) -> None:
+def remember(cls: type, resolution: object, seen_generation: int) -> None:
     """Cache what a type resolved to, unless a registration came in between."""
     with _lock:
         if generation[0] == seen_generation:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -64,12 +64,12 @@ def has_conditional_nodes() -> bool:
     return bool(call("cuDriverGetVersion") >= _SWITCH_NODE_VERSION)
 
 
-def call(name: str, *args: Any) -> Any:
+def call(name: str, *args: object) -> Any:
     """One driver function's result, or a tuple of several."""
     return _checked(name, *getattr(_bindings(), name)(*args))
 
 
-def _checked(name: str, status: int, *values: Any) -> Any:
+def _checked(name: str, status: int, *values: object) -> Any:
     if status == _OUT_OF_MEMORY:
         raise BridgeMemoryError(f"{name} found no free memory.")
     if status:
@@ -87,12 +87,12 @@ def addresses(names: Iterable[str], version: int = _API_VERSION) -> dict[str, in
 
 
 @functools.cache
-def raw_function(name: str) -> Any:
+def raw_function(name: str) -> Callable[..., int]:
     # This kind keeps the GIL. The driver does not lock a graph, and even instantiating one changes it.
     return ctypes.PYFUNCTYPE(ctypes.c_int)(addresses([name], GRAPH_API_VERSION)[name])
 
 
-def call_raw(name: str, *args: Any) -> None:
+def call_raw(name: str, *args: object) -> None:
     """A driver function with its C arguments. Integers are passed as 64-bit words."""
     _checked(name, raw_function(name)(*(ctypes.c_uint64(arg) if isinstance(arg, int) else arg for arg in args)))
 
@@ -127,7 +127,7 @@ def context_kept() -> Iterator[None]:
             library.cuCtxSetCurrent(context)
 
 
-def has_passed(event: Any) -> bool:
+def has_passed(event: object) -> bool:
     (status,) = _bindings().cuEventQuery(event)
     if status != _NOT_READY:
         _checked("cuEventQuery", status)

@@ -4,9 +4,8 @@ import collections
 import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from jaxbridge import _core
 from jaxbridge._base.backend import Backend, ProtocolBackend
@@ -121,7 +120,7 @@ def link(ordinal: int, *backends: Backend) -> Iterator[CopyStream]:
 class Event:
     """What is queued on a stream of the current GPU now, as a fence."""
 
-    _event: Any = None
+    _event: object = None
 
     def __init__(self, stream: int) -> None:
         self._event = driver.call("cuEventCreate", _DISABLE_TIMING)
@@ -133,7 +132,7 @@ class Event:
     def result(self) -> None:
         driver.call("cuEventSynchronize", self._event)
 
-    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+    def __del__(self, is_stopped: Callable[[], bool] = _core.is_stopped) -> None:
         if self._event is not None and not is_stopped():
             # A GPU that has faulted refuses everything, and the next call reports that.
             with suppress(BridgeError):
@@ -151,7 +150,7 @@ class CrossStreamOwner:
     ) -> None:
         self._state = buffer, device, producer, consumer
 
-    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+    def __del__(self, is_stopped: Callable[[], bool] = _core.is_stopped) -> None:
         if not is_stopped():
             _postponed.append(self._state)
             for _ in range(len(_postponed)):

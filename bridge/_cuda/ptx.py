@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 from jaxbridge._cuda import driver
 
@@ -44,7 +43,7 @@ next_word:
     bra next_word;"""
 
 
-def launch(kernel: Any, words: int, arguments: Sequence[Any], stream: int) -> None:
+def launch(kernel: object, words: int, arguments: "Sequence[ctypes._CData]", stream: int) -> None:
     """Launch a kernel that uses `for_each_word`. Its arguments are ctypes objects."""
     parameters = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     grid = (min(-(-words // THREADS), _MAX_BLOCKS), 1, 1)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import struct
-from typing import Any
 
 from jaxbridge._core import Buffer, Gpu
 from jaxbridge._cuda import driver, ptx
@@ -56,7 +55,7 @@ def _source(width: int) -> bytes:
 
 
 @functools.cache
-def _kernel(gpu: Gpu, width: int) -> Any:
+def _kernel(gpu: Gpu, width: int) -> object:
     return driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", _source(width)), b"copy_words")
 
 
@@ -74,7 +73,7 @@ def copy_range(link: CopyStream, destination: Buffer, to: int, source: Buffer, s
     ptx.launch(_kernel(link.gpu, width), words, values, link.handle)
 
 
-def _layout(buffer: Buffer, first: int, width: int) -> Any:
+def _layout(buffer: Buffer, first: int, width: int) -> "ctypes.Array[ctypes.c_char]":
     per_element = buffer.dtype.itemsize // width
     if buffer.strides is None:
         axes = [(buffer.nbytes // width, width)]

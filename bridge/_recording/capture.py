@@ -108,7 +108,7 @@ class CaptureSession:
                 done.set_result(None)
             del job, done
 
-    def _views(self, parameters: Sequence[int], nbytes: int) -> list[Any]:
+    def _views(self, parameters: Sequence[int], nbytes: int) -> list[jax.Array]:
         """A view owns nothing, so it may claim more memory than there is."""
         if self._is_stuck:
             raise NotReplayableError("an earlier recording on this GPU never finished")
@@ -118,7 +118,7 @@ class CaptureSession:
         )
         return [internals.entry_points().view(buffer, self._device) for buffer in buffers]
 
-    def _capture_once(self, carrier: Any, views: list[Any]) -> int:
+    def _capture_once(self, carrier: Any, views: list[jax.Array]) -> int:
         capture, is_over = _core.Capture(driver.addresses(_core.CAPTURE_FUNCTIONS)), threading.Event()
 
         def close() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_size_t, c_uint
 from ctypes import c_uint64 as Handle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeCaptureError, BridgeDriverError
@@ -53,7 +53,7 @@ class ConditionalParams(ctypes.Structure):
     )
 
 
-def _made(call: str, *args: Any) -> int:
+def _made(call: str, *args: object) -> int:
     handle = Handle()
     call_raw(call, byref(handle), *args)
     return handle.value
@@ -81,7 +81,7 @@ def own_function(gpu: _core.Gpu, code: Code) -> int:
 
 
 @functools.cache
-def _own_module(gpu: _core.Gpu, image: bytes) -> Any:
+def _own_module(gpu: _core.Gpu, image: bytes) -> object:
     return driver.call("cuModuleLoadData", ptx.with_waits(image) if is_hopper(gpu) else image)
 
 
@@ -95,7 +95,7 @@ class Functions:
 
     def __init__(self, gpu: _core.Gpu) -> None:
         self.gpu = gpu
-        self._modules: dict[bytes, Any] = {}
+        self._modules: dict[bytes, object] = {}
         self._handles: dict[Code, int] = {}
 
     def load(self, graph: Graph) -> None:

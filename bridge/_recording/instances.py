@@ -7,7 +7,6 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ class Resources:
                 stream.write(self._block, np.frombuffer(padded, np.uint8))
         return {region: self._block + offset for region, offset in zip(constants, offsets, strict=True)}
 
-    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+    def __del__(self, is_stopped: Callable[[], bool] = _core.is_stopped) -> None:
         if hasattr(self, "releaser") and not is_stopped():
             job = functools.partial(_unload, self.functions, self.releaser.stream, self._block, self._owners)
             self._owners = ()
@@ -93,7 +92,7 @@ class Instance:
             self._graph, self.handle = cuda_graph.instantiate(graph, builder)
         self.kernel_nodes = builder.kernel_nodes
 
-    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+    def __del__(self, is_stopped: Callable[[], bool] = _core.is_stopped) -> None:
         if self.handle and not is_stopped():
             job = functools.partial(_destroy_instance, self._graph, self.handle, self._resources.releaser.stream)
             self._resources.releaser.jobs.put(job)

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
 
 import jax
 
@@ -80,7 +79,7 @@ class Recorder:
     def results(self) -> list[Buffer]:
         return [self._layout(out_type) for out_type in self._program.out_types]
 
-    def _layout(self, like: Any) -> Buffer:
+    def _layout(self, like: jax.core.ShapedArray | jax.ShapeDtypeStruct) -> Buffer:
         shape, dtype = like.shape, like.dtype
         if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
             words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))

@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+
+from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._base import dtypes
@@ -158,7 +159,7 @@ class Bindings:
         return self._dispatch.stager_for(gpu, self.uploaded)
 
 
-def _groups(tree: Any, fresh: dict[int, Buffer]) -> Iterator[tuple[dict[int, int], int]]:
+def _groups(tree: PyTreeDef, fresh: dict[int, Buffer]) -> Iterator[tuple[dict[int, int], int]]:
     """Shared allocations, which are several times quicker to make: where small results lie in each, and its size.
 
     Only the leaves of one top-level result share. A loss or a reward beside a state is often kept without it.

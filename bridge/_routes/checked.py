@@ -29,7 +29,7 @@ class CheckedRoute(_core.Route):
         """Running a program twice would repeat a branch's call of the host."""
         return self.replay.decide() and not self.replay.summary.has_exit
 
-    def run(self, leaves: list[Any], buffers: list[Any]) -> Any:
+    def run(self, leaves: list[object], buffers: list[_core.Buffer | None]) -> object:
         count = len(self._reference.arguments)
         try:
             expected = self._reference.call(leaves[:count], buffers[:count]) if self._is_comparable() else None

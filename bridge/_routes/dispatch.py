@@ -3,10 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Format
 
 from jaxbridge import _core
 from jaxbridge._base import dtypes, log
@@ -138,13 +139,15 @@ class DispatchRoute(_core.Dispatch):
             math.prod(t.shape) * t.dtype.itemsize for at, t in types if at in others or not dtypes.is_numeric(t.dtype)
         }
 
-    def transfers(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Transfer]:
+    def transfers(self, leaves: Sequence[object], buffers: Sequence[_core.Buffer | None]) -> list[Transfer]:
         transfers = self.transfers_on_any_route(leaves, buffers)
         for index in self._copied_on_dispatch:
             transfers[index] = EXPOSED if transfers[index].mode == "shared" else transfers[index]
         return transfers
 
-    def transfers_on_any_route(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Transfer]:
+    def transfers_on_any_route(
+        self, leaves: Sequence[object], buffers: Sequence[_core.Buffer | None]
+    ) -> list[Transfer]:
         donated = {} if self._donation is None else self._donation.transfers(leaves, buffers)
         relaid = {
             i: _RELAID for i, wanted in enumerate(self.program.in_formats) if _has_other_layout(leaves[i], wanted)
@@ -155,7 +158,9 @@ class DispatchRoute(_core.Dispatch):
     def alignment(self) -> int:
         return self.program.alignment
 
-    def plan_deliveries(self, outputs: Sequence[Any]) -> tuple[int, list[Any]]:
+    def plan_deliveries(
+        self, outputs: Sequence[object]
+    ) -> tuple[int, list[Delivery | Callable[[jax.Array], object] | None]]:
         """The index of a result that a stream can wait for, or -1; and how each result leaves.
 
         That is None to keep it, a Delivery, or a function that converts it.
@@ -163,7 +168,7 @@ class DispatchRoute(_core.Dispatch):
         exportable = [isinstance(x, jax.Array) and jax_ops.lies_at(x, self.location) for x in outputs]
         direct = Delivery.EXPORT if self._exports else Delivery.DOWNLOAD if self._downloads else None
 
-        def delivery(index: int, output: Any) -> Any:
+        def delivery(index: int, output: object) -> Delivery | Callable[[jax.Array], object] | None:
             target = self.result_target.of(index)
             if stays_in_jax(output, target):
                 return None
@@ -173,7 +178,7 @@ class DispatchRoute(_core.Dispatch):
         deliveries = list(itertools.starmap(delivery, enumerate(outputs)))
         return next((index for index, found in enumerate(exportable) if found), -1), deliveries
 
-    def await_execution(self, stream: _core.Stream | None, outputs: Sequence[Any]) -> None:
+    def await_execution(self, stream: _core.Stream | None, outputs: Sequence[object]) -> None:
         """Make `stream`, or else the host, wait for an execution none of whose results DLPack can export."""
         ready_array = jax_ops.ready_array(outputs)
         if ready_array is not None and jax_ops.lies_at(ready_array, self.location):
@@ -183,7 +188,7 @@ class DispatchRoute(_core.Dispatch):
         elif self.program.may_have_effects:
             jax.effects_barrier()
 
-    def watch(self, outputs: Sequence[Any]) -> None:
+    def watch(self, outputs: Sequence[object]) -> None:
         if self.location == HOST and not self.program.may_fail_on_cpu:
             self.cannot_fail = True
         elif not _jax_arrays(outputs):
@@ -191,7 +196,7 @@ class DispatchRoute(_core.Dispatch):
         elif all(stays_in_jax(output, self.result_target.of(index)) for index, output in enumerate(outputs)):
             pending.watch(self.name, outputs)
 
-    def rebuild(self, buffer: _core.Buffer) -> Any:
+    def rebuild(self, buffer: _core.Buffer) -> object:
         library = self.result_target.backend.name
         log.note(f"{self.name}: results are copied, because {library} does not take the memory that they lie in.")
         return create.rebuild(self.name, buffer, self.result_target.backend)
@@ -204,11 +209,11 @@ class DispatchRoute(_core.Dispatch):
         return failures.should_retry(self.name, error, may_retry)
 
     @staticmethod
-    def finished(outputs: Sequence[Any]) -> bool:
+    def finished(outputs: Sequence[object]) -> bool:
         ready_array = jax_ops.ready_array(outputs)
         return ready_array is None or bool(ready_array.is_ready())
 
-    def raise_for_argument(self, error: Exception, leaves: Sequence[Any]) -> None:
+    def raise_for_argument(self, error: Exception, leaves: Sequence[object]) -> None:
         """Raise a better error, if an argument is the cause of this one."""
         pairs = list(zip(self.arguments, leaves, strict=False))
         if isinstance(error, OverflowError):
@@ -223,7 +228,7 @@ class DispatchRoute(_core.Dispatch):
                 with error_context(argument.subject):
                     read_leaf(leaf, argument.path, argument.subject)
 
-    def retry_with_layouts(self, error: Exception, leaves: Sequence[Any], inputs: list[Any]) -> Sequence[Any]:
+    def retry_with_layouts(self, error: Exception, leaves: Sequence[object], inputs: list[Any]) -> Sequence[jax.Array]:
         """JAX has refused `inputs`. Run the program another way, or raise, naming the argument if possible."""
         self.raise_for_argument(error, leaves)
         if jax.config.jax_disable_jit and "Disable jit" in str(error):
@@ -250,7 +255,7 @@ def main_device(used: Collection[Device], placement: Placement) -> Device:
     return placement.device if placement.device in used or not used else devices.first_local(used)
 
 
-def _jax_arrays(values: Sequence[Any]) -> list[Any]:
+def _jax_arrays(values: Sequence[object]) -> list[jax.Array]:
     return [value for value in values if isinstance(value, jax.Array)]
 
 
@@ -260,7 +265,7 @@ def _has_other_layout(value: Any, wanted: Any) -> bool:
     return bool(value.format.layout.major_to_minor != wanted.layout.major_to_minor)
 
 
-def _dispatch_input(policy: InputPolicy, wanted: Any, views: _core.ViewCache) -> _core.DispatchInput:
+def _dispatch_input(policy: InputPolicy, wanted: Format, views: _core.ViewCache) -> _core.DispatchInput:
     if internals.entry_points().layout is None or not policy.is_plain_jax_array:
         return policy.dispatch_input(views)
     if len(policy.argument.shape) < 2:

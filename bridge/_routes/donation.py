@@ -47,7 +47,7 @@ class Donation:
             and devices.sole_device(policy.argument.sharding) == device
         ]
 
-    def transfers(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> dict[int, Transfer]:
+    def transfers(self, leaves: Sequence[object], buffers: Sequence[Any]) -> dict[int, Transfer]:
         overlapping = self._overlapping(leaves, buffers)
         transfers = {}
         for index in self._donated:
@@ -64,7 +64,7 @@ class Donation:
         return transfers
 
     def __call__(
-        self, leaves: Sequence[Any], buffers: Sequence[Any], inputs: list[Any], held: list[Any]
+        self, leaves: Sequence[object], buffers: Sequence[Any], inputs: list[object], held: list[object]
     ) -> dict[int, Buffer]:
         """Fill in the donated `inputs`; return who owns each address that a result may take over."""
         donors = {}
@@ -95,7 +95,7 @@ class Donation:
         argument = self._policies[index].argument
         return argument.location != HOST and argument.backend is not self._target
 
-    def _overlapping(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> set[int]:
+    def _overlapping(self, leaves: Sequence[Any], buffers: Sequence[Buffer | None]) -> set[int]:
         memories = list(buffers)
         for index in self._jax_neighbours:
             if not leaves[index].is_deleted():

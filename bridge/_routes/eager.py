@@ -5,7 +5,6 @@ The function may keep or return its inputs here, so arrays are copied both ways.
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -78,10 +77,10 @@ class EagerRoute(_core.Route):
         # The function may have changed a reference already.
         return failures.should_retry(self._source.name, error, False)
 
-    def transfers(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Transfer]:
+    def transfers(self, leaves: Sequence[object], buffers: Sequence[_core.Buffer | None]) -> list[Transfer]:
         return [policy.transfer(buffer) for policy, buffer in zip(self._policies, buffers, strict=True)]
 
-    def run(self, leaves: list[Any], buffers: list[Any]) -> Any:
+    def run(self, leaves: list[object], buffers: list[_core.Buffer | None]) -> object:
         inputs = [
             policy.convert(leaf, buffer) if policy.action == Action.CONVERT else leaf
             for policy, leaf, buffer in zip(self._policies, leaves, buffers, strict=True)
@@ -91,7 +90,7 @@ class EagerRoute(_core.Route):
         except integers.InexactError as error:
             raise precision.refusal(self._source.name, self.arguments, str(error)) from error
 
-    def _run(self, inputs: list[Any]) -> Any:
+    def _run(self, inputs: list[object]) -> object:
         source, precision = self._source, self.precision
         if precision is Precision.WIDE_INTEGERS and not jax.config.jax_disable_jit:
             with precision.scope():
@@ -111,7 +110,7 @@ class EagerRoute(_core.Route):
         pending.watch(source.name, jax.tree.leaves(result))
         return result
 
-    def _call(self, inputs: list[Any]) -> Any:
+    def _call(self, inputs: list[object]) -> object:
         if self._places_itself:
             # Only an array that comes from the host is committed to no device.
             pairs = zip(self.arguments, inputs, strict=True)
@@ -123,7 +122,7 @@ class EagerRoute(_core.Route):
         with gradients.enabled():
             return (self._source.jitted or self._source.compiled)(*args, **kwargs)
 
-    def _handed_over(self, result: Any) -> Any:
+    def _handed_over(self, result: object) -> object:
         name, target = self._source.name, self.result_target
         contents, leaves = trees.tree_spec(result, self._source.is_static)
         leaves = [jax.numpy.asarray(x) if isinstance(x, _HOST_VALUES) else x for x in leaves]

@@ -167,7 +167,7 @@ class InputPolicy:
             self.permit(self.transfer(buffer))
         _core.counters.copied_bytes += buffer.nbytes
 
-    def copy(self, leaf: Any, buffer: Buffer, transfer: Transfer | None = None) -> Buffer:
+    def copy(self, leaf: object, buffer: Buffer, transfer: Transfer | None = None) -> Buffer:
         """A private copy that XLA can be shown."""
         with error_context(self.argument.subject):
             self.permit(transfer or self.transfer(buffer))
@@ -193,7 +193,7 @@ class InputPolicy:
             if log.is_heard() and not (self.always_copies or self.argument.is_numpy_scalar):
                 log.note(f"{self.argument.subject} is {transfer.mode}, because {transfer.reason}.")
 
-    def _keep_number(self, number: Any, buffer: None) -> Any:
+    def _keep_number(self, number: complex, buffer: None) -> Any:
         """None for an integer too large to send, which the call itself then reports."""
         with self._precision.scope(), suppress(OverflowError):
             return jax.device_put(number, self._destination)

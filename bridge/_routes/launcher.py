@@ -6,7 +6,6 @@ The launcher only reads its arguments, so a call that raises the flag can always
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -103,7 +102,7 @@ class Launcher:
         sharding = jax.sharding.make_single_device_sharding(device) if internals.is_committed(compiled) else None
         specs = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in jax.tree.leaves(compiled.args_info)]
 
-        def jaxbridge_launcher(*leaves: Any) -> tuple[Any, ...]:
+        def jaxbridge_launcher(*leaves: jax.Array) -> tuple[jax.Array, ...]:
             types = tuple(
                 jax.core.ShapedArray(like.shape, like.dtype, weak_type=getattr(like, "weak_type", False))
                 for like in [*program.out_types, *self._site.outputs[count:]]
@@ -116,7 +115,7 @@ class Launcher:
             launcher = jax.jit(jaxbridge_launcher, **placed).lower(*specs).compile(command_buffers.OFF)
         return internals.callers().flat_call(launcher) or launcher
 
-    def _call(self, *inputs: Any) -> Sequence[Any]:
+    def _call(self, *inputs: object) -> Sequence[jax.Array]:
         results = self._launch(*inputs)
         if self.template.has_exit:
             *results, name = results
@@ -130,7 +129,7 @@ class Launcher:
             self._compare_on([inputs[index] for index in self._kept])
         return results
 
-    def _compare_on(self, parameters: Sequence[Any]) -> None:
+    def _compare_on(self, parameters: Sequence[object]) -> None:
         table, held = [0] * self.template.width, []
         with gpus.entered(self._gpu), closing(PrivateStream(self._gpu)) as stream, ExitStack() as cleanup:
             for value, like, entry in zip(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxbridge import _core
@@ -70,7 +71,12 @@ class Destinations:
 
 
 def examine_destinations(
-    function: str, call: Call, extras: Sequence[Any], paths: Sequence[str], types: Sequence[Any], storage_bytes: int
+    function: str,
+    call: Call,
+    extras: Sequence[object],
+    paths: Sequence[str],
+    types: Sequence[jax.core.ShapedArray | jax.ShapeDtypeStruct],
+    storage_bytes: int,
 ) -> Destinations:
     """Raises unless they can be written. `extras` is the storage and then each `out`; any may be None."""
     arrays: list[Argument | None] = []
@@ -106,7 +112,7 @@ def _check_storage(memory: Buffer, needed: int) -> None:
         )
 
 
-def _check_out(memory: Buffer, wanted: Any) -> None:
+def _check_out(memory: Buffer, wanted: jax.core.ShapedArray | jax.ShapeDtypeStruct) -> None:
     if not dtypes.is_numeric(wanted.dtype):
         raise BridgeTypeError(f"this result is a {wanted.dtype}, which stays in JAX. Pass None in its place.")
     if memory.dtype != wanted.dtype or memory.shape != wanted.shape:
@@ -130,7 +136,7 @@ def _phantom(memory: Buffer) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (memory.pointer, True), **layout}))
 
 
-def _is_float0(array: Any) -> bool:
+def _is_float0(array: object) -> bool:
     return isinstance(array, np.ndarray) and not dtypes.is_numeric(array.dtype)
 
 
@@ -141,7 +147,7 @@ class Filling(_core.Route):
     """
 
     def __init__(
-        self, inner: Any, count: int, destinations: Destinations, name: str = "", target: Target | None = None
+        self, inner: _core.Route, count: int, destinations: Destinations, name: str = "", target: Target | None = None
     ) -> None:
         self._inner, self._count, self._destinations = inner, count, destinations
         self._name, self._target = name, target
@@ -151,7 +157,7 @@ class Filling(_core.Route):
         # An `out` that has been filled may be an input.
         return bool(self._inner.retries(error, is_first and not self._destinations.outs))
 
-    def run(self, leaves: list[Any], buffers: list[Any]) -> Any:
+    def run(self, leaves: list[object], buffers: list[Any]) -> object:
         result = self._inner.call(leaves[: self._count], buffers[: self._count])
         if not self._destinations.outs:
             return result

@@ -1,7 +1,6 @@
 """Results that cannot be handed over where XLA left them, and results that cannot be made at all."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -12,17 +11,17 @@ from jaxbridge._program.placement import Target
 from jaxbridge._transfer import jax_arrays
 
 
-def stays_in_jax(output: Any, target: Target) -> bool:
+def stays_in_jax(output: object, target: Target) -> bool:
     return is_jax(target.backend) or not isinstance(output, jax.Array) or not dtypes.is_numeric(output.dtype)
 
 
-def check_types(function: str, out_types: Sequence[Any], target: Target) -> None:
+def check_types(function: str, out_types: Sequence[object], target: Target) -> None:
     for index, out_type in enumerate(out_types):
         if hasattr(out_type, "dtype") and dtypes.is_numeric(out_type.dtype):
             with error_context(f"{function}: result {index}"):
                 check_dtype(target.of(index).backend, out_type.dtype)
 
 
-def hand_over(function: str, target: Target, output: Any) -> Any:
+def hand_over(function: str, target: Target, output: jax.Array) -> object:
     """`output` must be an array that nobody else has."""
     return jax_arrays.from_jax(function, output, target.backend, target.location, exclusive=True)

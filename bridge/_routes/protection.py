@@ -108,7 +108,7 @@ class Protection(_core.Protection):
         return allocators.scratch((self.nbytes,), allocators.BYTE, self._gpu.ordinal, gpus.STAGING)
 
 
-def _in_own_memory(policy: InputPolicy, leaf: Any, buffer: None) -> Any:
+def _in_own_memory(policy: InputPolicy, leaf: jax.Array, buffer: None) -> Any:
     """A JAX array may be a view of another library's memory."""
     # The call itself reports that, and names the argument.
     if leaf.is_deleted():

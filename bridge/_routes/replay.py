@@ -5,7 +5,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from jaxbridge import _core
 from jaxbridge._base import log
@@ -209,7 +208,7 @@ class ReplayRoute(_core.Replay):
             self._refuse_during_strict_capture()
             self._recorder.compare_on_samples(self._template)
 
-    def transfers(self, leaves: Sequence[Any], buffers: Sequence[Any]) -> list[Transfer]:
+    def transfers(self, leaves: Sequence[object], buffers: Sequence[Buffer | None]) -> list[Transfer]:
         if self._launching is not None:
             return self._launching.transfers(leaves, buffers)
         assert self._bindings is not None
@@ -293,8 +292,12 @@ class ReplayRoute(_core.Replay):
             raise error
 
     def join_capture(
-        self, leaves: list[Any], buffers: list[Any], stream: _core.Stream, others: list[_core.Stream] | None
-    ) -> Any:
+        self,
+        leaves: list[object],
+        buffers: list[Buffer | None],
+        stream: _core.Stream,
+        others: list[_core.Stream] | None,
+    ) -> object:
         self._refuse_capture(stream, others)
         with driver.relaxed():
             if not self.prepare():
@@ -310,7 +313,7 @@ class ReplayRoute(_core.Replay):
         self._template.append_to_capture(table, stream, held)
 
     def permit_copy(
-        self, index: int, leaves: list[Any], buffers: list[Any], is_needed: bool, is_captured: bool
+        self, index: int, leaves: list[object], buffers: list[Buffer | None], is_needed: bool, is_captured: bool
     ) -> None:
         """A donated array that goes to its `out` is not copied in the sense of `copy=False`."""
         policy, count = self.dispatch.policies[index], len(self.dispatch.policies)
@@ -327,7 +330,7 @@ class ReplayRoute(_core.Replay):
             with error_context(policy.argument.subject):
                 policy.permit(Transfer("copied", transfer.reason))
 
-    def library_copy(self, index: int, leaf: Any, buffer: Buffer) -> Buffer | None:
+    def library_copy(self, index: int, leaf: object, buffer: Buffer) -> Buffer | None:
         """The allocating library's own copy, which is quicker than ours."""
         policy = self.dispatch.policies[index]
         library = policy.argument.library
@@ -344,13 +347,13 @@ class ReplayRoute(_core.Replay):
             )
         strided_copy.copy_range(gpus.CopyStream(self._gpu, stream), destination, 0, source, 0, source.size)
 
-    def first_donor(self, memory: Buffer) -> Any:
+    def first_donor(self, memory: Buffer) -> Buffer:
         return first_donor(memory)
 
-    def rebuild(self, buffer: Buffer) -> Any:
+    def rebuild(self, buffer: Buffer) -> object:
         return self.dispatch.rebuild(buffer)
 
-    def raise_for_argument(self, error: Exception, leaves: Sequence[Any]) -> None:
+    def raise_for_argument(self, error: Exception, leaves: Sequence[object]) -> None:
         self.dispatch.raise_for_argument(error, leaves)
 
     def allocate_scratch(self, nbytes: int) -> Buffer:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxbridge import _core
 from jaxbridge._base import log, registry
@@ -203,11 +203,11 @@ def _in_jax() -> Target:
 
 def _announcer(
     donated: Sequence[tuple[int, Argument]], destinations: Destinations
-) -> Callable[[list[Any]], None] | None:
+) -> Callable[[list[object]], None] | None:
     written = [*donated, *enumerate(destinations.given, destinations.count)]
     written = [(index, array) for index, array in written if array.backend and array.backend.before_write]
 
-    def announce(leaves: list[Any]) -> None:
+    def announce(leaves: list[object]) -> None:
         for index, array in written:
             try:
                 announce_write(array.library, leaves[index])

@@ -50,7 +50,7 @@ class DriverMemory:
         with gpus.entered(gpu), driver.relaxed():
             self.pointer = int(driver.call(allocate, max(nbytes, 1), *flags))
 
-    def __del__(self, is_stopped: Any = _core.is_stopped) -> None:
+    def __del__(self, is_stopped: Callable[[], bool] = _core.is_stopped) -> None:
         if self.pointer and not is_stopped():
             # A GPU that has faulted refuses everything, and the next call reports that.
             with suppress(BridgeError), gpus.entered(self._gpu), driver.relaxed():
@@ -63,7 +63,7 @@ def align_up(nbytes: int) -> int:
     return -(-nbytes // _core.FULL_ALIGNMENT) * _core.FULL_ALIGNMENT
 
 
-def contiguous_buffer(pointer: int, shape: Shape, dtype: np.dtype[Any], device: int, owner: object) -> Buffer:
+def contiguous_buffer(pointer: int, shape: Shape, dtype: np.dtype, device: int, owner: object) -> Buffer:
     return _core.from_description((pointer, shape, None, dtype, device), owner)
 
 
@@ -72,7 +72,7 @@ def from_driver(kind: str, nbytes: int, gpu: _core.Gpu, device: int) -> Buffer:
     return contiguous_buffer(memory.pointer, (nbytes,), BYTE, device, memory)
 
 
-def scratch(shape: Shape, dtype: np.dtype[Any], ordinal: int, backend: Backend) -> Buffer:
+def scratch(shape: Shape, dtype: np.dtype, ordinal: int, backend: Backend) -> Buffer:
     """Memory from XLA's pool for use on a library's current stream. A pool of our own would compete for the card."""
     layout = contiguous_buffer(1, shape, dtype, ordinal, None)
     with gpus.current_stream(backend, ordinal) as (gpu, stream):
@@ -164,14 +164,14 @@ def take(allocator: Allocator | None, nbytes: int, *, can_wait: bool = False) ->
     return pool.pageable(nbytes) if allocator is None else pinned_pool().take(allocator, nbytes, can_wait=can_wait)
 
 
-def host_buffer(shape: Shape, dtype: np.dtype[Any], allocator: Allocator | None) -> Buffer:
+def host_buffer(shape: Shape, dtype: np.dtype, allocator: Allocator | None) -> Buffer:
     """Dense host memory, from the pinned pool where there is an allocator and room."""
     layout = contiguous_buffer(1, shape, dtype, HOST, None)
     block = take(allocator if layout.nbytes else None, layout.nbytes)
     return layout.at(block.pointer, HOST, block)
 
 
-def result_buffer(shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+def result_buffer(shape: Shape, dtype: np.dtype) -> Buffer:
     """Dense host memory for the caller to keep.
 
     It is never pinned: other libraries read pinned memory after they have returned, and a forked child shares it.

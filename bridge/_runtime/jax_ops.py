@@ -17,17 +17,17 @@ Destination = Any
 """A jax.Device, a Sharding, or None for an uncommitted array on the default device."""
 
 
-def location_of(array: Any) -> int | None:
+def location_of(array: jax.Array) -> int | None:
     """Where DLPack can export the whole of a JAX array, if anywhere."""
     device = devices.sole_device(array.sharding)
     return devices.location_of(device) if device is not None and dtypes.crosses_dlpack(array.dtype) else None
 
 
-def lies_at(array: Any, location: int | None) -> bool:
+def lies_at(array: jax.Array, location: int | None) -> bool:
     return location is not None and location_of(array) == location
 
 
-def ready_array(outputs: Sequence[Any]) -> Any:
+def ready_array(outputs: Sequence[object]) -> Any:
     """An ordinary array that is ready when an execution's results are, or None. A key cannot be asked."""
     arrays = [output for output in outputs if isinstance(output, jax.Array) and not output.is_deleted()]
     for array in arrays:
@@ -36,13 +36,13 @@ def ready_array(outputs: Sequence[Any]) -> Any:
     return jax.random.key_data(arrays[0]) if arrays else None
 
 
-def key_words(key: Any) -> Any:
+def key_words(key: jax.Array) -> jax.Array:
     """A typed key's own array of words."""
     keys = internals.entry_points().keys
     return jax.random.key_data(key) if keys is None else keys[1](key)[1]
 
 
-def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
+def move(array: jax.Array, destination: Destination, may_alias: bool = True) -> Any:
     """A JAX array on other devices, or in another layout."""
     if isinstance(destination, jax.Device):
         destination = jax.sharding.make_single_device_sharding(destination)
@@ -59,7 +59,7 @@ def put(host: np.ndarray, destination: Destination) -> Any:
         return jax.device_put(host, destination)
 
 
-def copy(array: Any, dtype: Any) -> Any:
+def copy(array: jax.Array, dtype: Any) -> Any:
     """A copy made on XLA's compute stream, the only one of its streams that we order."""
     with default_jax_config():
         result = _copy_as(array, dtype)
@@ -72,7 +72,7 @@ def empty_bytes(nbytes: int, device: devices.Device) -> Any:
         return _empty_bytes(nbytes)
 
 
-def count(array: Any, other_side: int | None) -> None:
+def count(array: jax.Array, other_side: int | None) -> None:
     """Count a copy between a JAX array and a location."""
     if {devices.location_of(device) for device in array.devices()} == {other_side}:
         counters.copied_bytes += array.nbytes
@@ -81,7 +81,7 @@ def count(array: Any, other_side: int | None) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _copy_as(array: Any, dtype: Any) -> Any:
+def _copy_as(array: jax.Array, dtype: Any) -> jax.Array:
     return jnp.copy(array) if dtype == array.dtype else array.astype(dtype)
 
 

@@ -6,7 +6,8 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+
+import jax
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeExecutionError, quoted
@@ -40,7 +41,7 @@ def track(subject: str, fence: Fence, memory: _core.Buffer | None = None) -> Non
         _settle(running.pop(0), wait=True)
 
 
-def watch(subject: str, outputs: Sequence[Any]) -> None:
+def watch(subject: str, outputs: Sequence[object]) -> None:
     """See that an execution which nobody waits for cannot fail unnoticed, even if its results are dropped."""
     output = jax_ops.ready_array(outputs)
     if output is None:
@@ -53,7 +54,7 @@ def watch(subject: str, outputs: Sequence[Any]) -> None:
     track(subject, _watcher.submit(_block_on, shards))
 
 
-def _block_on(shards: list[Any]) -> None:
+def _block_on(shards: list[jax.Array]) -> None:
     while shards:
         shard = shards.pop()
         try:

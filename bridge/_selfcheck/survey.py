@@ -22,7 +22,7 @@ _SETTINGS = ("JAXBRIDGE_", "XLA_", "JAX_PLATFORMS", "JAX_ENABLE_X64", "CUDA_VISI
 _OPTIONAL = ("cupy", "torch")
 
 
-def sections() -> Iterator[tuple[str, Any]]:
+def sections() -> Iterator[tuple[str, object]]:
     """The last is "failures"."""
     failures: list[str] = []
     installed, release = packages.installed(), packages.driver()
@@ -97,6 +97,6 @@ def _has_gpu() -> bool:
     return internals.backends_started() and bool(devices.cuda_devices())
 
 
-def _memory() -> dict[str, Any]:
+def _memory() -> dict[str, object]:
     used = [dataclasses.asdict(usage.of(gpus.gpu(ordinal))) for ordinal in _ordinals()]
     return {"gpus": used, "processes": packages.gpu_processes()}

@@ -38,17 +38,17 @@ def run(backend: Backend, device: Device) -> dict[str, Any]:
     return trial | {"seconds": time.perf_counter() - start}
 
 
-def _timings(backend: Backend, device: Device) -> dict[str, Any]:
+def _timings(backend: Backend, device: Device) -> dict[str, object]:
     values, jitted = np.arange(1024, dtype=np.float32), jax.jit(lambda x: 2 * x + 1)
     own, wrapped = jax.device_put(values, device), jb.wrap(jitted)
     foreign = jb.asarray(own, to=backend.name, copy=True)
     route = wrapped.explain(foreign).route
-    calls: dict[str, Callable[[], Any]] = {"call_us": lambda: wrapped(foreign), "jit_us": lambda: jitted(own)}
+    calls: dict[str, Callable[[], object]] = {"call_us": lambda: wrapped(foreign), "jit_us": lambda: jitted(own)}
     turns = [{name: _turn(call, 2 * values + 1) for name, call in calls.items()} for _ in range(_TURNS)]
     return {"route": route} | {name: statistics.median(turn[name] for turn in turns) for name in calls}
 
 
-def _turn(call: Callable[[], Any], expected: np.ndarray) -> float:
+def _turn(call: Callable[[], object], expected: np.ndarray) -> float:
     start = time.perf_counter()
     for _ in range(_CALLS):
         result = call()

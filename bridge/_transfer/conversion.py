@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from jaxbridge import _core
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
@@ -16,7 +18,7 @@ from jaxbridge._transfer.copying import BufferRef
 
 def convert(
     subject: str, x: Any, source: BufferRef | None, target: Backend, device: DeviceOption, copy: bool | None
-) -> Any:
+) -> object:
     """`source` is the memory of `x`, or None if that is a JAX array."""
     if source is None:
         if device is not None or not is_jax(target):
@@ -50,7 +52,7 @@ def check_target(target: Backend, location: int | None, dtype: Any) -> int:
     return location
 
 
-def _within_jax(x: Any, device: Device | None, copy: bool | None) -> Any:
+def _within_jax(x: jax.Array, device: Device | None, copy: bool | None) -> Any:
     if device is None or devices.sole_device(x.sharding) == device:
         return jax_ops.copy(x, x.dtype) if copy else x
     if copy is False:
@@ -58,7 +60,7 @@ def _within_jax(x: Any, device: Device | None, copy: bool | None) -> Any:
     return sharded.move(x, device, may_alias=not copy)
 
 
-def into_jax(subject: str, x: Any, source: BufferRef, device: Device | None, copy: bool | None) -> Any:
+def into_jax(subject: str, x: object, source: BufferRef, device: Device | None, copy: bool | None) -> Any:
     buffer, backend = source
     device = device or devices.device_at(buffer.device)
     location = devices.location_of(device)
@@ -77,7 +79,7 @@ def into_jax(subject: str, x: Any, source: BufferRef, device: Device | None, cop
         )
 
 
-def _from_jax(subject: str, x: Any, target: Backend, location: int, copy: bool | None) -> Any:
+def _from_jax(subject: str, x: jax.Array, target: Backend, location: int, copy: bool | None) -> object:
     if copy is not False:
         is_copy = bool(copy) and jax_ops.lies_at(x, location)
         array = jax_ops.copy(x, x.dtype) if is_copy else x
@@ -90,7 +92,7 @@ def _from_jax(subject: str, x: Any, target: Backend, location: int, copy: bool |
     return array
 
 
-def _between(subject: str, x: Any, source: BufferRef, target: Backend, location: int, copy: bool | None) -> Any:
+def _between(subject: str, x: object, source: BufferRef, target: Backend, location: int, copy: bool | None) -> object:
     here = source.buffer.device
     reason: str | None = f"it is not on {devices.location_name(location)}"
     if here == location and not copy:
@@ -113,7 +115,7 @@ def _between(subject: str, x: Any, source: BufferRef, target: Backend, location:
     return create.duplicate(subject, source, target, location)
 
 
-def share(source: BufferRef, target: Backend) -> tuple[Any, str | None]:
+def share(source: BufferRef, target: Backend) -> tuple[object, str | None]:
     """An array of `target` on the same memory, or why there cannot be one."""
     buffer, backend = source
     if buffer.is_staged:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import jax
+
 from jaxbridge import _core
 from jaxbridge._base.backend import HOST, Backend
 from jaxbridge._core import Buffer, counters
@@ -22,7 +24,7 @@ class BufferRef(NamedTuple):
     backend: Backend
 
 
-def exported(array: object, backend: Backend, location: int, exclusive: bool = False) -> BufferRef:
+def exported(array: jax.Array, backend: Backend, location: int, exclusive: bool = False) -> BufferRef:
     """The memory of a JAX array that lies at `location`, ready for use by `backend`."""
     if location == HOST:
         return BufferRef(_core.export_array(array, backend, None, None, exclusive), backend)

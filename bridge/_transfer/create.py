@@ -1,7 +1,5 @@
 """Making an array of a library, by the quickest way that its hooks allow."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxbridge import _core
@@ -15,13 +13,13 @@ from jaxbridge._transfer import copying, hook_copy
 from jaxbridge._transfer.copying import BufferRef
 
 
-def make(subject: str, buffer: Buffer, backend: Backend) -> Any:
+def make(subject: str, buffer: Buffer, backend: Backend) -> object:
     """An array with the values of memory that nothing else will change: on that memory if possible."""
     array = _core.make_array(buffer, backend)
     return rebuild(subject, buffer, backend) if array is NotImplemented else array
 
 
-def rebuild(subject: str, buffer: Buffer, backend: Backend) -> Any:
+def rebuild(subject: str, buffer: Buffer, backend: Backend) -> object:
     """As `make`, for memory that the backend has declined to wrap."""
     source = BufferRef(buffer, backend)
     if backend.allocate is not None:
@@ -33,7 +31,7 @@ def rebuild(subject: str, buffer: Buffer, backend: Backend) -> Any:
     )
 
 
-def duplicate(subject: str, source: BufferRef, backend: Backend, location: int) -> Any:
+def duplicate(subject: str, source: BufferRef, backend: Backend, location: int) -> object:
     """A new array at `location`."""
     if location != HOST and backend.allocate is not None:
         return _allocated_copy(subject, source, backend, location, is_private=False)
@@ -48,13 +46,13 @@ def duplicate(subject: str, source: BufferRef, backend: Backend, location: int) 
     return make(subject, buffer, backend)
 
 
-def allocate(backend: Backend, shape: Shape, dtype: np.dtype[Any], location: int) -> tuple[Any, Buffer]:
+def allocate(backend: Backend, shape: Shape, dtype: np.dtype, location: int) -> tuple[object, Buffer]:
     """The `allocate` hook's array, checked."""
     buffer = _core.allocate_like(allocators.contiguous_buffer(1, shape, dtype, location, None), backend)
     return buffer.owner, buffer
 
 
-def is_read_only(array: Any, backend: Backend) -> bool:
+def is_read_only(array: object, backend: Backend) -> bool:
     """Whether the library has kept that mark on an array that it has made."""
     try:
         buffer = _core.describe(array, backend)
@@ -76,7 +74,7 @@ def can_wrap(backend: Backend, location: int) -> bool:
     return _core.make_array(sample, backend) is not NotImplemented
 
 
-def _allocated_copy(subject: str, source: BufferRef, backend: Backend, location: int, is_private: bool) -> Any:
+def _allocated_copy(subject: str, source: BufferRef, backend: Backend, location: int, is_private: bool) -> object:
     array, buffer = allocate(backend, source.buffer.shape, dtypes.native(source.buffer.dtype), location)
     if buffer.is_staged:
         hook_copy.send(subject, BufferRef(buffer, backend), source, is_private=is_private)

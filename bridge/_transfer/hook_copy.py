@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jaxbridge._base.backend import HOST, Backend, call_hook, hook_failure
 from jaxbridge._base.errors import BridgeBufferError, BridgeTypeError, error_context
@@ -83,7 +82,7 @@ def send(subject: str, destination: BufferRef, source: BufferRef, start: int = 0
         pending.track(f"{subject}: {backend.name}'s copy_from_host", fence, memory)
 
 
-def _start(backend: Backend, hook: str, *args: Any) -> Fence | None:
+def _start(backend: Backend, hook: str, *args: object) -> Fence | None:
     fence: Fence | None = call_hook(backend, hook, *args)
     if fence is not None and not (hasattr(fence, "done") and hasattr(fence, "result")):
         raise BridgeTypeError(

@@ -47,7 +47,7 @@ def copy_refused(reason: str) -> BridgeBufferError:
     )
 
 
-def contiguous(array: Any, buffer: Buffer, backend: Backend, dtype: np.dtype[Any] | None = None) -> Buffer:
+def contiguous(array: object, buffer: Buffer, backend: Backend, dtype: np.dtype | None = None) -> Buffer:
     """A dense, aligned copy on the array's own device, for XLA to read. Only a host copy can change the dtype."""
     if buffer.device == HOST:
         copy = _core.describe_ndarray(_host_copy(buffer, dtype))
@@ -66,7 +66,7 @@ def contiguous(array: Any, buffer: Buffer, backend: Backend, dtype: np.dtype[Any
     return copy
 
 
-def to_jax(array: Any, buffer: Buffer, backend: Backend, destination: Destination, dtype: np.dtype[Any]) -> Any:
+def to_jax(array: object, buffer: Buffer, backend: Backend, destination: Destination, dtype: np.dtype) -> Any:
     """A JAX array that shares no memory with a foreign one."""
     if sharded.spans_processes(destination):
         whole = to_jax(array, buffer, backend, devices.first_local(destination.device_set), dtype)
@@ -96,7 +96,7 @@ def to_jax(array: Any, buffer: Buffer, backend: Backend, destination: Destinatio
     return copy if destination is None else jax_ops.move(copy, destination)
 
 
-def from_jax(subject: str, array: Any, backend: Backend, location: int, *, exclusive: bool) -> Any:
+def from_jax(subject: str, array: jax.Array, backend: Backend, location: int, *, exclusive: bool) -> object:
     """A JAX array's value in another library. It is shared if it is at `location` already.
 
     `exclusive` says that nobody else has the array. Otherwise it is shared only as a read-only array.
@@ -126,7 +126,7 @@ def from_jax(subject: str, array: Any, backend: Backend, location: int, *, exclu
     return shared if create.is_read_only(shared, backend) else create.duplicate(subject, exported, backend, location)
 
 
-def readable(array: Any) -> BufferRef:
+def readable(array: jax.Array) -> BufferRef:
     """A JAX array's memory, for a copy to read; or its values on the host, if DLPack cannot show it."""
     location = jax_ops.location_of(array)
     if location is not None and (location == HOST or driver.is_available()):
@@ -134,7 +134,7 @@ def readable(array: Any) -> BufferRef:
     return BufferRef(_core.describe_ndarray(np.asarray(array)), STAGING)
 
 
-def _assembled(array: Any) -> Buffer:
+def _assembled(array: jax.Array) -> Buffer:
     """A sharded array on the host, each part copied once."""
     whole = allocators.host_buffer(array.shape, array.dtype, None)
     for shard in array.addressable_shards:
@@ -161,5 +161,5 @@ def _on_gpu(source: BufferRef, ordinal: int) -> Buffer:
     return copy
 
 
-def _host_copy(buffer: Buffer, dtype: np.dtype[Any] | None) -> np.ndarray:
+def _host_copy(buffer: Buffer, dtype: np.dtype | None) -> np.ndarray:
     return aligned_copy(allocators.as_ndarray(buffer), dtypes.native(buffer.dtype) if dtype is None else dtype)

@@ -24,7 +24,7 @@ _PROTOCOL_BACKEND_LIMIT = 256
 _protocol_backends: dict[tuple[type, int, int | None], ProtocolBackend] = {}
 
 
-def describe_by_protocol(array: Any) -> BufferRef:
+def describe_by_protocol(array: object) -> BufferRef:
     """An array's memory, with a stand-in backend that knows its stream and its Array API namespace."""
     if not leaf_types.speaks_protocol(array):
         raise leaf_types.not_an_array(type(array))
@@ -40,12 +40,12 @@ def describe_by_protocol(array: Any) -> BufferRef:
     return BufferRef(buffer, backend)
 
 
-def on_stream(cls: type, stream: Any, results: Backend | None = None) -> ProtocolBackend:
+def on_stream(cls: type, stream: object, results: Backend | None = None) -> ProtocolBackend:
     current_stream = None if stream is None else lambda device: stream
     return ProtocolBackend(name=type_name(cls), array_types=(cls,), current_stream=current_stream, results=results)
 
 
-def _maker(cls: type, namespace: Any) -> ProtocolBackend:
+def _maker(cls: type, namespace: object) -> ProtocolBackend:
     # No stream: the one that an input named may be gone by the time a result is dropped.
     return ProtocolBackend(
         name=str(getattr(namespace, "__name__", type_name(cls))),
@@ -55,13 +55,13 @@ def _maker(cls: type, namespace: Any) -> ProtocolBackend:
     )
 
 
-def _make_in(namespace: Any, buffer: Buffer) -> Any:
+def _make_in(namespace: Any, buffer: Buffer) -> object:
     if hasattr(namespace, "from_dlpack") or buffer.device != HOST:
         return namespace.from_dlpack(buffer)
     return namespace.asarray(allocators.as_ndarray(buffer))
 
 
-def _ask(array: Any, name: str) -> Any:
+def _ask(array: object, name: str) -> object:
     """An attribute's value or a method's result; None if there is neither."""
     try:
         value = getattr(array, name, None)
@@ -90,7 +90,7 @@ def _read(array: Any) -> tuple[Buffer, int | None]:
     return _core.describe_ndarray(view), None
 
 
-def _refuse_forwarded(array: Any, protocol: str) -> None:
+def _refuse_forwarded(array: object, protocol: str) -> None:
     """A wrapper that passes on every attribute, as a Pint quantity does, has not said that it is only its numbers."""
     if not hasattr(type(array), protocol) and inspect.getattr_static(array, protocol, None) is None:
         raise BridgeTypeError(

@@ -18,7 +18,7 @@ from jaxbridge._runtime import jax_ops
 from jaxbridge._runtime.jax_ops import Destination, default_jax_config
 
 
-def is_spread(array: Any) -> bool:
+def is_spread(array: jax.Array) -> bool:
     return len(array.sharding.device_set) > 1
 
 
@@ -31,7 +31,7 @@ def place_of(sharding: jax.sharding.Sharding, device: Device) -> Any:
     return jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
 
 
-def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
+def move(array: jax.Array, destination: Destination, may_alias: bool = True) -> Any:
     """As `jax_ops.move`, from any devices to any."""
     devices = {destination} if isinstance(destination, jax.Device) else destination.device_set
     if is_spread(array) and len(devices) == 1:
@@ -41,13 +41,13 @@ def move(array: Any, destination: Destination, may_alias: bool = True) -> Any:
     return jax_ops.move(array, destination, may_alias)
 
 
-def require_local(array: Any) -> None:
+def require_local(array: jax.Array) -> None:
     """For what one process may ask alone, and must therefore not wait for the others."""
     if not (array.is_fully_addressable or (array.is_fully_replicated and array.sharding.addressable_devices)):
         raise BridgeValueError("parts of it belong to other processes. Take this one's with to_shards.")
 
 
-def gather(array: Any, preferred: Device | None) -> Any:
+def gather(array: jax.Array, preferred: Device | None) -> Any:
     """The whole of it on one of its own devices, perhaps on its own memory. Every process that has a part must ask."""
     if not array.sharding.addressable_devices:
         raise BridgeValueError("all of it belongs to other processes. Ask for to='jax'.")
@@ -63,7 +63,7 @@ def gather(array: Any, preferred: Device | None) -> Any:
     return next((shard for shard in shards if shard.device == preferred), shards[0]).data
 
 
-def _scatter(whole: Any, sharding: jax.sharding.Sharding, may_alias: bool) -> Any:
+def _scatter(whole: jax.Array, sharding: jax.sharding.Sharding, may_alias: bool) -> jax.Array:
     """Every process has `whole`, and keeps its own parts."""
     _require_agreement(whole, sharding)
     is_replicated = sharding.is_fully_replicated
@@ -75,7 +75,7 @@ def _scatter(whole: Any, sharding: jax.sharding.Sharding, may_alias: bool) -> An
         return jax.make_array_from_single_device_arrays(whole.shape, sharding, parts, dtype=whole.dtype)
 
 
-def _require_agreement(whole: Any, sharding: jax.sharding.Sharding) -> None:
+def _require_agreement(whole: jax.Array, sharding: jax.sharding.Sharding) -> None:
     """A process that passed its own batch or weights as the whole would have some or all of it ignored."""
     digest = _digest_of(whole)
     if len(set(_exchanged(dict.fromkeys(sharding.addressable_devices, digest), sharding, whole.shape))) > 1:
@@ -85,7 +85,7 @@ def _require_agreement(whole: Any, sharding: jax.sharding.Sharding) -> None:
         )
 
 
-def require_equal_replicas(array: Any) -> None:
+def require_equal_replicas(array: jax.Array) -> None:
     """XLA reads whichever replica is nearest. Every process that has a part must ask."""
     indices = array.sharding.devices_indices_map(array.shape)
     parts = [repr(index) for index in indices.values()]
@@ -102,12 +102,12 @@ def require_equal_replicas(array: Any) -> None:
             )
 
 
-def _digest_of(array: Any) -> Any:
+def _digest_of(array: jax.Array) -> Any:
     with default_jax_config(), jax.transfer_guard("allow"):
         return _digest(array if dtypes.is_numeric(array.dtype) else jax.random.key_data(array))
 
 
-def _exchanged(digests: dict[Device, Any], sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> list[int]:
+def _exchanged(digests: dict[Device, jax.Array], sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> list[int]:
     """The digest of each of the sharding's devices, given those of this process's."""
     line = _line(sharding, shape)
     with default_jax_config(), jax.transfer_guard("allow"):
@@ -124,12 +124,12 @@ def _line(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> Mesh:
     return Mesh(list(sharding.devices_indices_map(shape)), ("devices",))
 
 
-def _gathered(array: Any) -> Any:
+def _gathered(array: jax.Array) -> jax.Array:
     return array
 
 
 @jax.jit
-def _digest(array: Any) -> Any:
+def _digest(array: jax.Array) -> jax.Array:
     """A 64-bit hash of its shape and its bits."""
     total = jnp.full(1, hash(array.shape) % 2**64, np.uint64)
     if jnp.iscomplexobj(array):
