@@ -1,7 +1,5 @@
 """What the compiled core asks of both a wrapped function and a plan."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from jaxbridge._base.errors import error_context
@@ -31,7 +29,7 @@ class Caller:
     def _find_statics(self, count: int, keywords: tuple[str, ...]) -> Statics:
         return self._router.source.statics(count, keywords)
 
-    def _refuse_lost_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _refuse_lost_gradients(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """With `to=`, another library's array may require a gradient only if no result could carry one."""
         router, to = self._router, self._router.options.library
         call = examine(router.source, args, kwargs, to)

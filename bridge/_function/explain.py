@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbridge._base.backend import HOST, Backend, ProtocolBackend, is_jax
 from jaxbridge._base.leaf_types import Role
+from jaxbridge._core import Buffer
 from jaxbridge._function.report import ArgumentReport, MissingHook, Report
 from jaxbridge._jax import devices
 from jaxbridge._program.arguments import Argument
@@ -19,7 +20,7 @@ from jaxbridge._routes.replay import ReplayRoute
 from jaxbridge._transfer import create
 
 
-def report(function: str, first: Any, leaves: Sequence[Any], buffers: Sequence[Any]) -> Report:
+def report(function: str, first: Any, leaves: Sequence[object], buffers: Sequence[Buffer | None]) -> Report:
     """`first` is the call's route. One that could be replayed is recorded now, so that the answer is certain."""
     first = first.replay if isinstance(first, CheckedRoute) else first
     replay = first if isinstance(first, ReplayRoute) and first.prepare() else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -61,7 +60,7 @@ class InterceptedRoute(_core.Route):
         self._untrackable = operation._sources_of(inexact) if inexact else []
         self.trace_ref, self.is_intercepted = operation._trace.trace_ref, True
 
-    def run(self, leaves: list[Any], buffers: list[Any]) -> Any:
+    def run(self, leaves: list[object], buffers: list[_core.Buffer | None]) -> object:
         for index, subject in self._other_library:
             with error_context(subject):
                 leaves[index] = asarray(leaves[index], to=self._backend.name, copy=True)
@@ -75,7 +74,7 @@ class InterceptedRoute(_core.Route):
         results = self._apply(self._operation, leaves[: self._count])
         return self._unflatten(self._with_others(results) if self._leaving else results)
 
-    def _with_others(self, results: Sequence[Any]) -> list[Any]:
+    def _with_others(self, results: Sequence[object]) -> list[object]:
         results = list(results)
         for index, target in self._leaving.items():
             with error_context(subject := f"{self._operation.name}: result {index}, which to= gives to {target.name}"):

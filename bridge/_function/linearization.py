@@ -1,17 +1,21 @@
 """Derivatives from saved residuals: of a program that holds a callback, or whose user has asked for that."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
+from jax.typing import ArrayLike
 
 from jaxbridge._base import dtypes
 from jaxbridge._base.errors import BridgeValueError
 from jaxbridge._callback.api import callback
 from jaxbridge._program.derivatives import Flat, conjugated, restricted
 from jaxbridge._runtime import tapes
+
+T = TypeVar("T")
 
 
 class Linearization:
@@ -20,16 +24,16 @@ class Linearization:
     It saves JAX's residuals for `inputs`. Unless the program `is_repeatable`, a copy of each numeric result follows.
     """
 
-    def __init__(self, jaxpr: Any, inputs: Sequence[int], is_repeatable: bool) -> None:
+    def __init__(self, jaxpr: Jaxpr, inputs: Sequence[int], is_repeatable: bool) -> None:
         self._is_repeatable = is_repeatable
         self.inputs, self.result_count = list(inputs), len(jaxpr.out_avals)
         # Tracing the forward pass fills these in. A source is a position among the arguments and saved values, with
         # a key's generator; or None, with a constant.
         self._tree: Any = None
-        self._sources: list[tuple[int | None, Any]] = []
+        self._sources: list[tuple[int | None, object]] = []
 
-    def forward(self, jaxpr: Any, inputs: Sequence[int]) -> Flat:
-        def forward(*leaves: Any) -> Sequence[Any]:
+    def forward(self, jaxpr: Jaxpr, inputs: Sequence[int]) -> Flat:
+        def forward(*leaves: ArrayLike) -> Sequence[jax.Array]:
             fn, primals, _ = restricted(jaxpr, leaves, inputs, range(self.result_count))
             results, linear = jax.linearize(fn, *primals) if inputs else (fn(), None)
             residuals, tree = jax.tree.flatten(linear)
@@ -50,12 +54,12 @@ class Linearization:
 
         return forward
 
-    def adjoint(self, jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
+    def adjoint(self, jaxpr: Jaxpr, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
         """Of the forward pass, whose program this is. It takes the arguments, the saved values and the cotangents."""
         if not (set(inputs) <= set(self.inputs) and all(at < self.result_count for at in outputs)):
             return self._again(jaxpr, inputs, outputs, is_adjoint=True)
 
-        def backward(*leaves: Any) -> Sequence[Any]:
+        def backward(*leaves: ArrayLike) -> Sequence[jax.Array]:
             linear = self._tree.unflatten([_residual(leaves, *source) for source in self._sources])
             primals = [jax.ShapeDtypeStruct(jaxpr.in_avals[at].shape, jaxpr.in_avals[at].dtype) for at in self.inputs]
             transposed = jax.linear_transpose(lambda *tangents: _picked(linear(*tangents), outputs), *primals)
@@ -64,18 +68,18 @@ class Linearization:
 
         return backward
 
-    def linearised(self, jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
+    def linearised(self, jaxpr: Jaxpr, inputs: Sequence[int], outputs: Sequence[int]) -> Flat:
         return self._again(jaxpr, inputs, outputs, is_adjoint=False)
 
-    def _again(self, jaxpr: Any, inputs: Sequence[int], outputs: Sequence[int], is_adjoint: bool) -> Flat:
+    def _again(self, jaxpr: Jaxpr, inputs: Sequence[int], outputs: Sequence[int], is_adjoint: bool) -> Flat:
         """The residuals do not hold their own derivatives. The program runs again, and must save the same values."""
         saved = range(self.result_count, len(jaxpr.out_avals))
 
-        def again(*leaves: Any) -> Sequence[Any]:
+        def again(*leaves: ArrayLike) -> Sequence[jax.Array]:
             fn, primals, rest = restricted(jaxpr, leaves, inputs, range(len(jaxpr.out_avals)))
             earlier, seeds = rest[: len(saved)], rest[len(saved) :]
 
-            def with_saved(*varied: Any) -> tuple[list[Any], list[Any]]:
+            def with_saved(*varied: ArrayLike) -> tuple[list[jax.Array], list[jax.Array]]:
                 results = fn(*varied)
                 return _picked(results, outputs), _picked(results, saved)
 
@@ -97,17 +101,17 @@ class Linearization:
         return again
 
 
-def _picked(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+def _picked(values: Sequence[T], positions: Sequence[int]) -> list[T]:
     return [values[at] for at in positions]
 
 
-def _residual(leaves: Sequence[Any], position: int | None, extra: Any) -> Any:
+def _residual(leaves: Sequence[Any], position: int | None, extra: Any) -> object:
     if position is None:
         return extra
     return leaves[position] if extra is None else jax.random.wrap_key_data(leaves[position], impl=extra)
 
 
-def _agree(now: Any, earlier: Any) -> Any:
+def _agree(now: jax.Array, earlier: jax.Array) -> jax.Array:
     if not jnp.issubdtype(now.dtype, jnp.inexact):
         return jnp.array_equal(now, earlier)
     # XLA may round the two programs differently.

@@ -2,13 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._arrays.asarray import asarray
@@ -37,7 +38,7 @@ class _Origin(NamedTuple):
     router: Router
     call: Call
     config: ExecutionConfig
-    out_tree: Any
+    out_tree: PyTreeDef
     derivations: tuple[tuple[Any, ...], ...]
 
     def call_with(self, shapes: Sequence[Shape]) -> Call:
@@ -98,12 +99,12 @@ class Operation:
         self._run = _Runner(router, call, config, settings)._call_flat
         if self.has_callbacks:
             self._handles = [index for index, spec in enumerate(self.out_specs) if tapes.is_handle(spec)]
-        self._derived: dict[tuple[Any, ...], Operation] = {}
+        self._derived: dict[tuple[Hashable, ...], Operation] = {}
 
     def __repr__(self) -> str:
         return f"<jaxbridge.Operation of {self.name}>"
 
-    def __call__(self, /, *arguments: Any) -> list[Any]:
+    def __call__(self, /, *arguments: object) -> list[Any]:
         """Compute the results. The backend is not asked to intercept."""
         results = self._run(arguments)
         leaves = [results] if self._has_one_result else _core.flatten(results)[0]
@@ -211,17 +212,17 @@ class Operation:
         )
 
     def _derive(
-        self, key: tuple[Any, ...], transform: Callable[..., derivatives.Flat], arguments: list[Argument]
+        self, key: tuple[Hashable, ...], transform: Callable[..., derivatives.Flat], arguments: list[Argument]
     ) -> "Operation":
         return self._cache(key, self._make(key, transform, arguments))
 
-    def _cache(self, key: tuple[Any, ...], derived: "Operation") -> "Operation":
+    def _cache(self, key: tuple[Hashable, ...], derived: "Operation") -> "Operation":
         if len(self._derived) >= _DERIVED_LIMIT:
             self._derived.clear()
         return self._derived.setdefault(key, derived)
 
     def _make(
-        self, key: tuple[Any, ...], transform: Callable[..., derivatives.Flat], arguments: list[Argument]
+        self, key: tuple[Hashable, ...], transform: Callable[..., derivatives.Flat], arguments: list[Argument]
     ) -> "Operation":
         jaxpr = self._trace.jaxpr
         if jaxpr is None:
@@ -265,7 +266,7 @@ class _Runner(Caller, _core.Computation):
             settings,
         )
 
-    def _examine(self, leaves: tuple[Any, ...]) -> Call:
+    def _examine(self, leaves: tuple[object, ...]) -> Call:
         source = self._router.source
         if len(leaves) != len(self._arguments):
             raise BridgeTypeError(f"{source.name} got {len(leaves)} arguments. Pass {len(self._arguments)}.")
@@ -281,10 +282,10 @@ class _Runner(Caller, _core.Computation):
 
     # The compiled core calls the rest.
 
-    def _diagnose(self, args: tuple[Any, ...], *unused: object) -> None:
+    def _diagnose(self, args: tuple[object, ...], *unused: object) -> None:
         self._examine(args)
 
-    def _build_route(self, args: tuple[Any, ...], *unused: object) -> _core.Route:
+    def _build_route(self, args: tuple[object, ...], *unused: object) -> _core.Route:
         with self._settings():
             route = self._router.route_call(self._examine(args), _core.current_config(), self._config)
         route.trace_ref = None

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._base import dtypes
@@ -43,7 +44,7 @@ class Plan(Caller, _core.Computation):
     compute = _core.compute
 
     @driver.context_kept()
-    def __init__(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, router: Router, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         super().__init__(router)
         name = router.source.name
         startup.start()
@@ -56,7 +57,7 @@ class Plan(Caller, _core.Computation):
         self._program = self._compile(call)
         self._owners.append(self._program)
         self._out_types = self._program.out_specs
-        tree: Any = self._program.compiled.out_tree
+        tree: PyTreeDef = self._program.compiled.out_tree
         self._has_one_result = tree.num_nodes == tree.num_leaves
         if router.options.has_prefix:
             # This raises if it does not fit.
@@ -141,10 +142,10 @@ class Plan(Caller, _core.Computation):
 
     # The compiled core calls the rest.
 
-    def _flatten_out(self, out: Any) -> list[Any]:
+    def _flatten_out(self, out: object) -> list[object]:
         tree_spec = self._out_tree_spec
         try:
-            leaves: list[Any] = tree_spec.treedef.flatten_up_to(out)
+            leaves: list[object] = tree_spec.treedef.flatten_up_to(out)
         except (TypeError, ValueError) as error:
             raise BridgeTypeError(
                 f"{self._router.source.name}: out is not shaped like the results, {tree_spec.treedef}. "
@@ -154,14 +155,16 @@ class Plan(Caller, _core.Computation):
             del leaves[index]
         return leaves
 
-    def _diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, interceptor: object) -> None:
+    def _diagnose(
+        self, args: tuple[object, ...], kwargs: dict[str, object], extras: _Extras, interceptor: object
+    ) -> None:
         call = examine(self._router.source, args, kwargs, interceptor)
         if call.intercepted_by is None:
             self._examine_extras(call, extras)
 
     @driver.context_kept()
     def _build_route(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras, interceptor: object, config_id: int
+        self, args: tuple[object, ...], kwargs: dict[str, object], extras: _Extras, interceptor: object, config_id: int
     ) -> _core.Route:
         call = examine(self._router.source, args, kwargs, interceptor)
         self._check(call)
@@ -189,7 +192,7 @@ class Plan(Caller, _core.Computation):
                 program = router.compile(call, config, _core.current_config())
         return router.route(call, config, program, destinations, eager=True)
 
-    def _call_transformed(self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: _Extras) -> Any:
+    def _call_transformed(self, args: tuple[object, ...], kwargs: dict[str, object], extras: _Extras) -> object:
         if extras is not None:
             raise BridgeRuntimeError(
                 f"Under a JAX transformation {self._router.source.name} cannot write to arrays. "
@@ -198,7 +201,7 @@ class Plan(Caller, _core.Computation):
         return call_transformed(self._router.source, args, kwargs)
 
 
-def _type_of(argument: Argument, leaf: Any) -> str:
+def _type_of(argument: Argument, leaf: object) -> str:
     """What a program is compiled for. A Python number and a weakly typed array promote differently."""
     if argument.role is Role.SCALAR:
         return f"a Python {next(t for t in (bool, int, float, complex) if isinstance(leaf, t)).__name__}"

@@ -1,6 +1,6 @@
 """A call made under jax.jit, grad, vmap or another transformation, where the function is just itself."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 
@@ -13,8 +13,8 @@ from jaxbridge._program.source import Source
 from jaxbridge._transfer import hook_copy, jax_arrays
 
 
-def call_transformed(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def prepare(name: str, tree: Any) -> Any:
+def call_transformed(source: Source, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+    def prepare(name: str, tree: object) -> object:
         with error_context(f"{source.name}: argument {name}"):
             leaves = trees.tree_spec(tree, source.is_static)[1]
         if not any(map(is_foreign, leaves)):
@@ -36,7 +36,7 @@ def call_transformed(source: Source, args: tuple[Any, ...], kwargs: dict[str, An
     )
 
 
-def _constant(leaf: Any, subject: str) -> Any:
+def _constant(leaf: object, subject: str) -> object:
     """A foreign array as a JAX constant. The enclosing trace has fixed the precision."""
     if not is_foreign(leaf):
         return leaf

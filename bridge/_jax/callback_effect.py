@@ -9,16 +9,18 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.core.primitives import while_p
 from jax.interpreters import partial_eval
 
 from jaxbridge._jax.internals import overrides
 
+T = TypeVar("T")
 _Rule = Callable[..., Any]
 
 
@@ -36,7 +38,7 @@ def declared() -> frozenset[CallbackEffect]:
     effects, loops = import_module("jax._src.effects"), import_module("jax._src.lax.control_flow.loops")
     for kind in ("lowerable", "control_flow_allowed", "custom_derivatives_allowed", "remat_allowed"):
         getattr(effects, f"{kind}_effects").add_type(CallbackEffect)
-    rules: dict[Any, Any] = partial_eval.partial_eval_jaxpr_custom_rules
+    rules: dict[Primitive, _Rule] = partial_eval.partial_eval_jaxpr_custom_rules
     rules[while_p] = functools.partial(_checkpoint_while, rules[while_p])
     rules = partial_eval.custom_partial_eval_rules
     rules[while_p] = functools.partial(_linearize_while, rules[while_p])
@@ -47,7 +49,7 @@ def declared() -> frozenset[CallbackEffect]:
     return frozenset([EFFECT])
 
 
-def _hoist(original: _Rule, jaxpr: Any, constants: Sequence[Any], residuals: int, *rest: Any) -> Any:
+def _hoist(original: _Rule, jaxpr: Jaxpr, constants: Sequence[object], residuals: int, *rest: object) -> object:
     """Under differentiation, scan computes before the loop whatever depends on its constants alone."""
     if EFFECT in jaxpr.effects:
         return jaxpr, constants, [False] * residuals, []
@@ -57,13 +59,15 @@ def _hoist(original: _Rule, jaxpr: Any, constants: Sequence[Any], residuals: int
 class _PartialEvalForLoops:
     """Under checkpoint, scan hoists by a call in the middle of its rule. This stands in for that call's module."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self._module = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._module, name)
 
-    def partial_eval_jaxpr_nounits(self, jaxpr: Any, unknowns: Sequence[bool], instantiate: Any) -> Any:
+    def partial_eval_jaxpr_nounits(
+        self, jaxpr: Jaxpr, unknowns: Sequence[bool], instantiate: bool | Sequence[bool]
+    ) -> object:
         # The other caller is while_loop's rule, which does not hoist.
         if EFFECT not in jaxpr.effects or sys._getframe(1).f_code.co_name != "_scan_partial_eval_custom":
             return self._module.partial_eval_jaxpr_nounits(jaxpr, unknowns, instantiate)
@@ -74,20 +78,20 @@ class _PartialEvalForLoops:
         return before, loop, [True] * len(jaxpr.out_avals), constants
 
 
-def _replaced(jaxpr: Any, **changes: Any) -> Any:
+def _replaced(jaxpr: Any, **changes: object) -> Any:
     # From JAX 0.11 on, a jaxpr is its own closed form.
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     return jaxpr.replace(**changes) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(**changes))
 
 
-def _without_effect(params: dict[str, Any]) -> dict[str, Any]:
+def _without_effect(params: dict[str, Any]) -> dict[str, object]:
     """The tangents of a while_loop come from a copy of the whole loop, which must be dropped if they are unused."""
     if "op" in params:
         return {"op": dataclasses.replace(params["op"], is_in_copied_loop=True)}
     return {name: _copied(value) for name, value in params.items()}
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any) -> object:
     if type(value) is tuple:
         return tuple(map(_copied, value))
     if not hasattr(value, "eqns") or EFFECT not in value.effects:
@@ -101,7 +105,7 @@ def _copied(value: Any) -> Any:
     return _replaced(value, eqns=equations, effects=value.effects - {EFFECT})
 
 
-def _linearize_while(original: _Rule, trace: Any, *tracers: Any, **params: Any) -> Any:
+def _linearize_while(original: Callable[..., T], trace: object, *tracers: Any, **params: Any) -> T:
     has_effect = EFFECT in params["cond_jaxpr"].effects or EFFECT in params["body_jaxpr"].effects
     is_split = has_effect and len({tracer.is_known() for tracer in tracers}) == 2
     return original(_StagingCopies(trace) if is_split else trace, *tracers, **params)
@@ -113,16 +117,22 @@ class _StagingCopies:
     def __init__(self, trace: Any) -> None:
         self._trace = trace
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._trace, name)
 
-    def default_process_primitive(self, primitive: Primitive, tracers: Sequence[Any], params: dict[str, Any]) -> Any:
+    def default_process_primitive(
+        self, primitive: Primitive, tracers: Sequence[object], params: dict[str, object]
+    ) -> object:
         return self._trace.default_process_primitive(primitive, tracers, _without_effect(params))
 
 
 def _checkpoint_while(
-    original: _Rule, saveable: Any, unknowns: Sequence[bool], available: Any, equation: JaxprEqn
-) -> Any:
+    original: _Rule,
+    saveable: Callable[..., object],
+    unknowns: Sequence[bool],
+    available: Sequence[bool],
+    equation: JaxprEqn,
+) -> object:
     """JAX would run the loop again in the backward pass. Its results are saved instead."""
     if EFFECT not in equation.effects:
         return original(saveable, unknowns, available, equation)
@@ -148,5 +158,5 @@ def _checkpoint_while(
     return next(iter(loops), None), staged, unknown_results, unknown_results, needed
 
 
-def _those(values: Sequence[Any], flags: Sequence[bool], wanted: bool) -> list[Any]:
+def _those(values: Sequence[T], flags: Sequence[bool], wanted: bool) -> list[T]:
     return [value for value, flag in zip(values, flags, strict=True) if flag == wanted]

@@ -9,10 +9,12 @@ import functools
 import weakref
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NoReturn
 
 import jax
 from jax.interpreters.mlir import LoweringRuleContext
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base.errors import BridgeTypeError
 from jaxbridge._jax import internals
@@ -20,13 +22,13 @@ from jaxbridge._jax.callback_effect import EFFECT
 from jaxbridge._jax.internals import overrides
 
 # By the id of its executable, each runner whose caller must wait.
-_waiting: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_waiting: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 class ProgramCallbacks:
     """The callbacks of one lowered program, which keeps this alive."""
 
-    def __init__(self, host_callbacks: list[Any]) -> None:
+    def __init__(self, host_callbacks: list[object]) -> None:
         self.targets: dict[Any, Any] = {}
         self.owners: list[object] = []
         self.host_callbacks = host_callbacks
@@ -55,7 +57,7 @@ def _never_called() -> None:
     """No operation of the program names this host callback."""
 
 
-def _among(keepalives: Sequence[Any] | None) -> ProgramCallbacks | None:
+def _among(keepalives: Sequence[object] | None) -> ProgramCallbacks | None:
     return next((each for each in keepalives or () if type(each) is ProgramCallbacks), None)
 
 
@@ -82,7 +84,7 @@ def _override_runners() -> None:
     plain.__init__ = without_tokens
 
 
-def _waiting_runner(pxla: Any) -> type:
+def _waiting_runner(pxla: ModuleType) -> type:
     """Makes the compiled path wait, and returns the type of runner that does so on the Python path."""
     tokens, registry = (
         import_module("jax._src.dispatch").runtime_tokens,
@@ -94,12 +96,12 @@ def _waiting_runner(pxla: Any) -> type:
         pxla.ExecuteReplicated,
     )
 
-    def with_wait(cls: type, executable: Any, tree: Any, *rest: Any) -> Any:
+    def with_wait(cls: type, executable: object, tree: PyTreeDef, *rest: object) -> object:
         if id(executable) in _waiting:
             tree = registry.flatten(_Awaited(tree))[1]
         return make(cls, executable, tree, *rest)
 
-    def call(runner: Any, *args: Any) -> Any:
+    def call(runner: object, *args: object) -> object:
         results = run.__call__(runner, *args)
         try:
             (results[0] if results else tokens).block_until_ready()
@@ -117,13 +119,13 @@ def _waiting_runner(pxla: Any) -> type:
 class _Awaited:
     """Unflattens into `tree` once the results are ready. The compiled path runs no other Python code."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTreeDef) -> None:
         self._tree = tree
 
-    def tree_flatten(self) -> tuple[list[int], Any]:
+    def tree_flatten(self) -> tuple[list[int], PyTreeDef]:
         return [0] * self._tree.num_leaves, self._tree
 
     @staticmethod
-    def tree_unflatten(tree: Any, leaves: Sequence[Any]) -> Any:
+    def tree_unflatten(tree: PyTreeDef, leaves: Sequence[jax.Array]) -> object:
         leaves[0].block_until_ready()
         return tree.unflatten(leaves)

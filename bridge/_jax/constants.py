@@ -59,14 +59,14 @@ def has_wide_integers() -> bool:
     return mode is not None and mode.has_wide_integers and not jax.config.jax_enable_x64
 
 
-def _requested_dtype(original: Callable[..., Any], dtype: Any, *args: Any) -> Any:
+def _requested_dtype(original: Callable[..., np.dtype], dtype: np.dtype, *args: object) -> np.dtype:
     if dtypes.is_wide_integer(dtype) and has_wide_integers():
         return dtype
     with overrides.suspended():
         return original(dtype, *args)
 
 
-def _canonical_value(original: Callable[[Any], Any], value: Any) -> Any:
+def _canonical_value(original: Callable[[object], object], value: object) -> object:
     if isinstance(value, np.ndarray):
         is_plain = dtypes.is_numeric(value.dtype) and value.dtype.isnative and not np.ma.isMaskedArray(value)
         return _constant(value) if is_plain else original(value)
@@ -78,7 +78,7 @@ def _canonical_value(original: Callable[[Any], Any], value: Any) -> Any:
         return original(value)
 
 
-def _constant(array: np.ndarray) -> Any:
+def _constant(array: np.ndarray) -> object:
     typed, owner = import_module("jax._src.literals").TypedNdArray, array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -99,7 +99,7 @@ def _without_broadcast(array: np.ndarray) -> np.ndarray:
     return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
-def _copy_as(array: np.ndarray, dtype: Any) -> np.ndarray:
+def _copy_as(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     values = _without_broadcast(array)
     copy = _Copy(values.shape, dtype)
     np.copyto(copy, values, casting="unsafe")

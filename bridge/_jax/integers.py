@@ -16,6 +16,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxbridge._base.dtypes import is_wide_integer, narrowed
 from jaxbridge._jax import constants, mixed_integers
@@ -65,29 +66,29 @@ def _in_place() -> overrides.Overrides:
     )
 
 
-def _as_with_x64(original: _Function) -> Any:
+def _as_with_x64(original: Callable[[], np.dtype]) -> np.dtype:
     with jax.enable_x64(True):
         return original()
 
 
-def _as_for_narrow(original: _Function, dtype: Any) -> Any:
+def _as_for_narrow(original: Callable[[DTypeLike], np.dtype], dtype: DTypeLike) -> np.dtype:
     return original(narrowed(np.dtype(dtype)) if is_wide_integer(np.dtype(dtype)) else dtype)
 
 
-def _canonical_dtype(original: _Function, x64: bool, *args: Any) -> Any:
+def _canonical_dtype(original: _Function, x64: bool, *args: object) -> object:
     wide = original(True, *args)
     return wide if is_wide_integer(wide) else original(x64, *args)
 
 
-def _type_of_int(original: _Function, value: int) -> Any:
+def _type_of_int(original: _Function, value: int) -> object:
     return jax.typeof(import_module("jax._src.dtypes").canonicalize_value(value))
 
 
-def _no_fast_path(*unused: object, **also_unused: Any) -> None:
+def _no_fast_path(*unused: object, **also_unused: object) -> None:
     """JAX's compiled call path would cut a Python or NumPy integer to 32 bits."""
 
 
-def _promoted(original: _Function, *args: Any) -> tuple[Any, bool]:
+def _promoted(original: _Function, *args: object) -> tuple[object, bool]:
     dtype, is_weak = original(*args)
     if _kind(dtype) == "b" or not all(_kind(original(arg)[0]) in "biu" for arg in args):
         return dtype, is_weak
@@ -102,29 +103,39 @@ def _promoted(original: _Function, *args: Any) -> tuple[Any, bool]:
     return dtype, is_weak
 
 
-def _kind(dtype: Any) -> str:
+def _kind(dtype: object) -> str:
     return dtype.kind if isinstance(dtype, np.dtype) else "V"
 
 
-def _promoted_to_floats(original: _Function, *args: Any, **kwargs: Any) -> Any:
+def _promoted_to_floats(
+    original: Callable[..., list[jax.Array]], *args: ArrayLike, **kwargs: object
+) -> list[jax.Array]:
     try:
         return original(*args, **kwargs)
     except InexactError:
         return original(*(jnp.asarray(arg, np.float32) for arg in args), **kwargs)
 
 
-def _random_bits(original: _Function, key: Any, bit_width: int, *args: Any, **kwargs: Any) -> Any:
+def _random_bits(
+    original: Callable[..., jax.Array], key: jax.Array, bit_width: int, *args: object, **kwargs: object
+) -> jax.Array:
     return original(key, min(bit_width, 32), *args, **kwargs)
 
 
 def _random_integers(
-    original: _Function, key: Any, minval: Any, maxval: Any, shape: Any, dtype: Any, *rest: Any
-) -> Any:
+    original: Callable[..., jax.Array],
+    key: jax.Array,
+    minval: ArrayLike,
+    maxval: ArrayLike,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    *rest: object,
+) -> jax.Array:
     """Those of the 32-bit call wherever it could be given the bounds, and 64-bit ones elsewhere."""
     if not is_wide_integer(np.dtype(dtype)):
         return original(key, minval, maxval, shape, dtype, *rest)
-    bounds: list[Any] = []
-    fits: Any = True
+    bounds: list[jax.Array | np.ndarray] = []
+    fits: bool | np.bool_ | np.ndarray | jax.Array = True
     for bound in (minval, maxval):
         # A NumPy array, so that what is known now is decided now.
         bound = bound if isinstance(bound, jax.Array) else np.asarray(bound)
@@ -139,7 +150,7 @@ def _random_integers(
         return jnp.where(fits, narrow, original(key, minval, maxval, shape, dtype, *rest))
 
 
-def _seeded(original: _Function, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+def _seeded(original: Callable[..., jax.Array], seeds: ArrayLike, *args: object, **kwargs: object) -> jax.Array:
     if not isinstance(seeds, jax.Array):
         # The 32-bit call cuts such a constant too.
         constant = np.asarray(np.int64(seeds) if isinstance(seeds, int) else seeds)
@@ -150,7 +161,7 @@ def _seeded(original: _Function, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     return original(seeds, *args, **kwargs)
 
 
-def _bind(original: _Function, primitive: Primitive, /, *args: Any, **params: Any) -> Any:
+def _bind(original: _Function, primitive: Primitive, /, *args: object, **params: Any) -> object:
     if primitive.name in ("pure_callback", "io_callback") and not isinstance(params["callback"], _HostCallback):
         params["callback"] = _HostCallback(params["callback"], tuple(aval.dtype for aval in params["result_avals"]))
     _check_constants(primitive, params, list(map(_python_integer, args)))
@@ -162,9 +173,9 @@ class _HostCallback:
     """It runs with x64 on, for its arguments' sake, where JAX would not narrow its results to the declared dtypes."""
 
     callback: _Function
-    dtypes: tuple[Any, ...]
+    dtypes: tuple[np.dtype, ...]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: object) -> list[np.ndarray]:
         results = [np.asarray(result) for result in self.callback(*args)]
         for index, (result, dtype) in enumerate(zip(results, self.dtypes, strict=False)):
             if result.dtype != dtype and narrowed(result.dtype) == narrowed(dtype):
@@ -187,7 +198,7 @@ def _check_constants(primitive: Primitive, params: Mapping[str, Any], values: Se
             _check_constants(equation.primitive, equation.params, operands)
 
 
-def _python_integer(value: Any) -> int | None:
+def _python_integer(value: object) -> int | None:
     """One beyond 32 bits, or an array that has just been made of one. jax.jit takes the others, and wraps them."""
     if isinstance(value, jax.core.Tracer):
         literal = getattr(value, "val", None)
@@ -197,6 +208,6 @@ def _python_integer(value: Any) -> int | None:
     return int(value) if isinstance(value, int) and not -(1 << 31) <= value < 1 << 31 else None
 
 
-def _require_room(value: int | None, dtype: Any) -> None:
+def _require_room(value: int | None, dtype: np.dtype) -> None:
     if value is not None and _kind(dtype) in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         raise InexactError(f"the constant {value} does not fit the {dtype} array that it meets")

@@ -5,17 +5,19 @@ Under jax.jit both would be int32, so such a function runs there. Each operation
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from jaxbridge._base.dtypes import is_wide_integer, narrowed
 from jaxbridge._jax.internals import overrides
 
+T = TypeVar("T")
 _Function = Callable[..., Any]
 
 # Where the indices begin. They need not agree with the arrays before them.
@@ -29,7 +31,7 @@ def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
                 yield getattr(value, "jaxpr", value)
 
 
-def bind(original: _Function, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind(original: Callable[..., T], primitive: Primitive, args: Sequence[object], params: dict[str, object]) -> T:
     try:
         return original(primitive, *args, **params)
     except TypeError:
@@ -41,16 +43,16 @@ def bind(original: _Function, primitive: Primitive, args: Sequence[Any], params:
     return original(primitive, *agreed, **params)
 
 
-def _dtype_of(value: Any) -> Any:
+def _dtype_of(value: object) -> Any:
     return jax.typeof(value).dtype if isinstance(value, jax.Array | np.ndarray | np.integer | int) else None
 
 
-def _widened(value: Any, wide: Any) -> Any:
+def _widened(value: Any, wide: np.dtype) -> object:
     dtype = _dtype_of(value)
     return lax.convert_element_type(value, wide) if isinstance(dtype, np.dtype) and dtype == narrowed(wide) else value
 
 
-def _agreed(values: Sequence[Any]) -> Sequence[Any]:
+def _agreed(values: Sequence[object]) -> Sequence[object]:
     for wide in filter(is_wide_integer, set(map(_dtype_of, values))):
         values = [_widened(value, wide) for value in values]
     return values
@@ -60,9 +62,9 @@ class _Widths:
     """Makes trees agree: each leaf is widened if it has been 64-bit in any tree so far."""
 
     def __init__(self) -> None:
-        self._wide: dict[int, Any] = {}
+        self._wide: dict[int, np.dtype] = {}
 
-    def __call__(self, tree: Any) -> Any:
+    def __call__(self, tree: object) -> object:
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
             if index in self._wide:
@@ -74,7 +76,7 @@ class _Widths:
     def after(self, fn: _Function) -> _Function:
         return functools.wraps(fn, updated=())(lambda *args: self(fn(*args)))
 
-    def settle(self, as_it_is: Callable[[], Any], widening: Callable[[], Any]) -> Any:
+    def settle(self, as_it_is: Callable[[], T], widening: Callable[[], T]) -> T:
         try:
             return as_it_is()
         except TypeError:
@@ -88,13 +90,13 @@ class _Widths:
                     raise
 
 
-def _scan(original: _Function, f: _Function, init: Any, *args: Any, **kwargs: Any) -> Any:
+def _scan(original: Callable[..., T], f: _Function, init: object, *args: object, **kwargs: object) -> T:
     widths = _Widths()
 
-    def widening() -> Any:
+    def widening() -> T:
         # A new function each time, because JAX remembers the trace of each.
         @functools.wraps(f, updated=())
-        def step(*operands: Any) -> Any:
+        def step(*operands: object) -> object:
             result = f(*operands)
             return (widths(result[0]), result[1]) if isinstance(result, tuple | list) and len(result) == 2 else result
 
@@ -103,7 +105,7 @@ def _scan(original: _Function, f: _Function, init: Any, *args: Any, **kwargs: An
     return widths.settle(lambda: original(f, init, *args, **kwargs), widening)
 
 
-def _while_loop(original: _Function, cond_fun: _Function, body_fun: _Function, init_val: Any) -> Any:
+def _while_loop(original: Callable[..., T], cond_fun: _Function, body_fun: _Function, init_val: object) -> T:
     widths = _Widths()
     return widths.settle(
         lambda: original(cond_fun, body_fun, init_val),
@@ -111,13 +113,15 @@ def _while_loop(original: _Function, cond_fun: _Function, body_fun: _Function, i
     )
 
 
-def _fori_loop(original: _Function, lower: Any, upper: Any, *args: Any, **kwargs: Any) -> Any:
+def _fori_loop(original: Callable[..., T], lower: ArrayLike, upper: ArrayLike, *args: object, **kwargs: object) -> T:
     # JAX gives a Python bound the other's dtype, and needs it as it is to count the steps.
     bounds = (lower, upper) if int in (type(lower), type(upper)) else _agreed([lower, upper])
     return original(*bounds, *args, **kwargs)
 
 
-def _cond(original: _Function, pred: Any, true_fun: _Function, false_fun: _Function, *args: Any, **kwargs: Any) -> Any:
+def _cond(
+    original: Callable[..., T], pred: object, true_fun: _Function, false_fun: _Function, *args: object, **kwargs: object
+) -> T:
     widths = _Widths()
     if not (callable(true_fun) and callable(false_fun)):
         return original(pred, true_fun, false_fun, *args, **kwargs)
@@ -127,7 +131,9 @@ def _cond(original: _Function, pred: Any, true_fun: _Function, false_fun: _Funct
     )
 
 
-def _switch(original: _Function, index: Any, branches: Sequence[_Function], *args: Any, **kwargs: Any) -> Any:
+def _switch(
+    original: Callable[..., T], index: ArrayLike, branches: Sequence[_Function], *args: object, **kwargs: object
+) -> T:
     widths, branches = _Widths(), tuple(branches)
     return widths.settle(
         lambda: original(index, branches, *args, **kwargs),
@@ -136,7 +142,7 @@ def _switch(original: _Function, index: Any, branches: Sequence[_Function], *arg
 
 
 def control_flow() -> list[overrides.Override]:
-    replacements: dict[Any, _Function] = {
+    replacements: dict[_Function, _Function] = {
         lax.scan: _scan,
         lax.while_loop: _while_loop,
         lax.fori_loop: _fori_loop,

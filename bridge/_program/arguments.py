@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,7 @@ class Argument:
 @dataclass(frozen=True)
 class _Static:
     cls: type
-    value: Any
+    value: object
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class CallStructure:
         keywords = tuple(name for name, part in named if isinstance(part, _Dynamic))
         return CallStructure(tuple(part for part in self.parts if isinstance(part, _Dynamic)), keywords)
 
-    def fill(self, leaves: Sequence[Any], *, for_jit: bool) -> tuple[list[Any], dict[str, Any]]:
+    def fill(self, leaves: Sequence[object], *, for_jit: bool) -> tuple[list[object], dict[str, object]]:
         values, start = [], 0
         for part in self.parts:
             if isinstance(part, _Static):
@@ -98,7 +98,7 @@ class Call:
     structure: CallStructure
     arguments: list[Argument]
     leaves: list[Any]
-    named_trees: list[tuple[str, Any]]
+    named_trees: list[tuple[str, object]]
     intercepted_by: Backend | None = None
 
 
@@ -109,8 +109,8 @@ def flat_call(arguments: list[Argument], leaves: list[Any]) -> Call:
 
 def examine(
     source: Source,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
     interceptor: object = NOBODY,
     *,
     takes_specs: bool = False,
@@ -125,7 +125,7 @@ def examine(
         strict=True,
     )
     parts: list[_Static | _Dynamic] = []
-    leaves: list[Any] = []
+    leaves: list[object] = []
     named_trees = []
     for name, value, is_static in labelled:
         with error_context(f"{source.name}: argument {name}"):
@@ -145,7 +145,7 @@ def examine(
     return Call(CallStructure(tuple(parts), keywords), arguments, leaves, named_trees, backend)
 
 
-def _static(value: Any) -> _Static:
+def _static(value: object) -> _Static:
     try:
         hash(value)
     except TypeError:
@@ -156,7 +156,7 @@ def _static(value: Any) -> _Static:
     return _Static(type(value), value)
 
 
-def _tree_spec(value: Any, is_static: IsStatic = None) -> tuple[TreeSpec, list[Any]]:
+def _tree_spec(value: object, is_static: IsStatic = None) -> tuple[TreeSpec, list[object]]:
     try:
         return tree_spec(value, is_static)
     except BridgeError:
@@ -166,7 +166,7 @@ def _tree_spec(value: Any, is_static: IsStatic = None) -> tuple[TreeSpec, list[A
 
 
 def _arguments(
-    source: Source, name: str, tree: Any, takes_specs: bool, array_specs: Iterator[ArraySpec | None]
+    source: Source, name: str, tree: object, takes_specs: bool, array_specs: Iterator[ArraySpec | None]
 ) -> Iterator[Argument]:
     for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
         path = name + jax.tree_util.keystr(keys)
@@ -185,7 +185,7 @@ def _arguments(
         yield argument
 
 
-def _refuse_bound_arrays(subject: str, function: functools.partial[Any]) -> None:
+def _refuse_bound_arrays(subject: str, function: functools.partial[object]) -> None:
     """A function is static, so an array bound into it would keep its first value in every later call."""
     for field in ("func", "args", "keywords"):
         bound = getattr(function, field)
@@ -239,7 +239,7 @@ def _read_array_spec(spec: ArraySpec, backend: Backend | None, path: str, subjec
     return Argument(path, subject, Role.FOREIGN, backend, model.shape, model.dtype, location=model.device)
 
 
-def _read_spec(spec: Any, path: str, subject: str) -> Argument:
+def _read_spec(spec: jax.ShapeDtypeStruct, path: str, subject: str) -> Argument:
     sharding = spec.sharding
     return Argument(
         path,
@@ -254,14 +254,14 @@ def _read_spec(spec: Any, path: str, subject: str) -> Argument:
     )
 
 
-def read_foreign(leaf: Any) -> BufferRef:
+def read_foreign(leaf: object) -> BufferRef:
     backend = kind_of(type(leaf)).backend
     return (
         protocols.describe_by_protocol(leaf) if backend is None else BufferRef(_core.describe(leaf, backend), backend)
     )
 
 
-def read_array(x: Any) -> BufferRef | None:
+def read_array(x: object) -> BufferRef | None:
     """One concrete array. None if it is JAX's."""
     role = kind_of(type(x)).role
     if role is Role.JAX:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
+from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._base.backend import HOST
@@ -44,7 +46,7 @@ class Program:
     precision: Precision
     in_formats: list[Any]
     donated: list[bool]
-    out_types: list[Any]
+    out_types: list[ShapedArray | jax.ShapeDtypeStruct]
     trace_ref: Callable[[], object] | None
     """A weak reference to JAX's cached trace, which jax.clear_caches() and fn.clear_cache() drop."""
     compiler_options: dict[str, Any]
@@ -67,7 +69,7 @@ class Program:
     @property
     def result_specs(self) -> Any:
         """`out_specs`, in the structure of the results."""
-        tree: Any = self.compiled.out_tree
+        tree: PyTreeDef = self.compiled.out_tree
         return tree.unflatten(self.out_specs)
 
     @property
@@ -110,7 +112,7 @@ class Programs:
 
     def __init__(self, source: Source) -> None:
         self._source, self._recompilations = source, Recompilations(source.name)
-        self._programs: weakref.WeakValueDictionary[frozenset[Any], Program] = weakref.WeakValueDictionary()
+        self._programs: weakref.WeakValueDictionary[frozenset[object], Program] = weakref.WeakValueDictionary()
 
     def get(
         self,
@@ -149,7 +151,7 @@ def _refuse_during_capture(source: Source, call: Call) -> None:
 
 
 def _compile(
-    source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision, original: Program | None
+    source: Source, call: Call, specs: Sequence[object], device: Device, precision: Precision, original: Program | None
 ) -> Program:
     traced, lowered, precision = lower(source, call, specs, device, precision)
     scoped, own = _scope_callbacks(source, lowered, precision), internals.compiler_options(lowered)
@@ -161,16 +163,16 @@ def _compile(
     return replace(program, original=original)
 
 
-def _gpu_options(own: dict[str, Any]) -> dict[str, Any]:
+def _gpu_options(own: dict[str, Any]) -> dict[str, object]:
     # With this pass the host computes the addresses of slices from a loop's counter, which no recording can do.
     flagged = re.findall(rf"--{_DISABLED_PASSES}=(\S*)", os.environ.get("XLA_FLAGS", ""))
     passes = [*flagged[-1:], own.get(_DISABLED_PASSES), "dynamic-slice-annotator"]
-    options: dict[str, Any] = {_DISABLED_PASSES: ",".join(filter(None, passes))}
+    options: dict[str, object] = {_DISABLED_PASSES: ",".join(filter(None, passes))}
     # To time kernels XLA waits until no program runs on the GPU, which inside a callback would be for ever.
     return options | {"xla_gpu_autotune_level": 0} if _core.in_callback() else options
 
 
-def _scope_callbacks(source: Source, lowered: jax.stages.Lowered, precision: Precision) -> Any:
+def _scope_callbacks(source: Source, lowered: jax.stages.Lowered, precision: Precision) -> jax.stages.Lowered:
     """x64 is set per thread, and JAX narrows what passes through a callback where it is off."""
     is_wide = precision is not Precision.NARROW
     if is_wide == internals.global_x64():
@@ -181,7 +183,9 @@ def _scope_callbacks(source: Source, lowered: jax.stages.Lowered, precision: Pre
     return lowered if scoped is None else scoped
 
 
-def _refuse_unscoped_callbacks(source: Source, stage: Any, precision: Precision) -> None:
+def _refuse_unscoped_callbacks(
+    source: Source, stage: jax.stages.Lowered | jax.stages.Compiled, precision: Precision
+) -> None:
     if precision is Precision.NARROW or internals.global_x64():
         return
     text = stage.as_text() or ""
@@ -197,8 +201,8 @@ def adopt_compiled(source: Source, call: Call, precision: Precision) -> Program:
     """Check a call against a Compiled."""
     compiled = source.compiled
     args, kwargs = call.structure.fill(call.leaves, for_jit=True)
-    given: Any = jax.tree.structure((tuple(args), kwargs))
-    expected: Any = jax.tree.structure(compiled.args_info)
+    given: PyTreeDef = jax.tree.structure((tuple(args), kwargs))
+    expected: PyTreeDef = jax.tree.structure(compiled.args_info)
     if given != expected or len(call.leaves) != expected.num_leaves:
         raise BridgeTypeError(
             f"{source.name} was compiled for arguments shaped {expected} and got {given}. "
@@ -223,7 +227,7 @@ def _finish(
     compiled: jax.stages.Compiled,
     call: Call,
     precision: Precision,
-    out_types: list[Any],
+    out_types: list[ShapedArray | jax.ShapeDtypeStruct],
     trace_ref: Callable[[], object] | None,
     options: dict[str, Any],
 ) -> Program:
@@ -247,13 +251,13 @@ def with_x64(enabled: bool | None, call: internals.FlatCall) -> internals.FlatCa
     return call if enabled is None else functools.partial(_call_with_x64, enabled, call)
 
 
-def _call_with_trees(compiled: jax.stages.Compiled, structure: CallStructure, *leaves: Any) -> Sequence[Any]:
+def _call_with_trees(compiled: jax.stages.Compiled, structure: CallStructure, *leaves: object) -> Sequence[jax.Array]:
     args, kwargs = structure.fill(leaves, for_jit=True)
     with trees.keep_flat():
         return jax.tree.leaves(internals.call_compiled(compiled, args, kwargs))
 
 
-def _call_with_x64(enabled: bool, call: internals.FlatCall, *leaves: Any) -> Sequence[Any]:
+def _call_with_x64(enabled: bool, call: internals.FlatCall, *leaves: object) -> Sequence[jax.Array]:
     if jax.config.jax_enable_x64 == enabled:
         return call(*leaves)
     with jax.enable_x64(enabled):

@@ -12,14 +12,14 @@ from jaxbridge._base.errors import BridgeValueError
 from jaxbridge._base.leaf_types import kind_of
 
 
-def ask(backend: Backend, method: str, *args: Any) -> Any:
+def ask(backend: Backend, method: str, *args: object) -> Any:
     try:
         return getattr(backend.gradients, method)(*args)
     except Exception as error:
         raise hook_failure(backend, f"gradients.{method}", error) from error
 
 
-def tracker(array: Any) -> Backend | None:
+def tracker(array: object) -> Backend | None:
     """The backend that follows this array's gradient now, if one does."""
     backend = kind_of(type(array)).backend
     return backend if backend and backend.gradients and ask(backend, "tracks", [array]) else None
@@ -30,7 +30,7 @@ def loss(backend: Backend, destination: str) -> BridgeValueError:
     return BridgeValueError(f"it requires a gradient, which would be lost in {destination}. {backend.gradients.remedy}")
 
 
-def refuse_leaving(array: Any, destination: str) -> None:
+def refuse_leaving(array: object, destination: str) -> None:
     """For an array whose values are about to go to another library."""
     backend = kind_of(type(array)).backend
     if backend is None or backend.gradients is None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from jaxbridge._base.backend import ArraySpec, Backend, call_hook
 from jaxbridge._base.errors import BridgeError, BridgeTypeError, quoted
 from jaxbridge._base.leaf_types import kind_of
 
 
-def find_interceptor(leaves: Sequence[Any], interceptor: object) -> tuple[Backend | None, list[ArraySpec | None]]:
+def find_interceptor(leaves: Sequence[object], interceptor: object) -> tuple[Backend | None, list[ArraySpec | None]]:
     """The backend that takes the call, if one does, and its word on each leaf."""
     backends: list[Backend | None] = [None] * len(leaves)
     for index, leaf in enumerate(leaves):
@@ -31,7 +30,7 @@ def find_interceptor(leaves: Sequence[Any], interceptor: object) -> tuple[Backen
     return taker, [array_specs.get(index) for index in range(len(leaves))]
 
 
-def _ask(backend: Backend, arrays: dict[int, Any]) -> dict[int, ArraySpec | None]:
+def _ask(backend: Backend, arrays: dict[int, object]) -> dict[int, ArraySpec | None]:
     answer = call_hook(backend, "intercept", list(arrays.values()))
     try:
         array_specs = {} if answer is None else dict(zip(arrays, answer, strict=True))

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
+from jax.stages import Lowered, Traced
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeError, BridgeTypeError, quoted
@@ -19,15 +21,15 @@ from jaxbridge._program.arguments import Argument, Call
 from jaxbridge._program.precision import Precision, refusal
 from jaxbridge._program.source import Source
 
-_copies: weakref.WeakKeyDictionary[Any, constants.Copies] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[Jaxpr, constants.Copies] = weakref.WeakKeyDictionary()
 
 
-def specs_of(call: Call, device: Device, forced: bool, precision: Precision) -> list[Any]:
+def specs_of(call: Call, device: Device, forced: bool, precision: Precision) -> list[object]:
     pairs = zip(call.arguments, call.leaves, strict=True)
     return [spec_of(argument, leaf, device, forced, precision) for argument, leaf in pairs]
 
 
-def spec_of(argument: Argument, leaf: Any, device: Device, forced: bool, precision: Precision) -> Any:
+def spec_of(argument: Argument, leaf: object, device: Device, forced: bool, precision: Precision) -> Any:
     if argument.role is Role.SCALAR:
         # Any value would do, and this one cannot overflow.
         return type(leaf)() if type(leaf) in (bool, int, float, complex) else leaf
@@ -41,8 +43,8 @@ def spec_of(argument: Argument, leaf: Any, device: Device, forced: bool, precisi
 
 
 def lower(
-    source: Source, call: Call, specs: Sequence[Any], device: Device, precision: Precision, version: object = None
-) -> tuple[Any, Any, Precision]:
+    source: Source, call: Call, specs: Sequence[object], device: Device, precision: Precision, version: object = None
+) -> tuple[Traced, Lowered, Precision]:
     """The function traced and lowered, and its precision. JAX remembers a trace for each `version`."""
     if precision is Precision.WIDE_INTEGERS:
         with precision.scope():
@@ -62,17 +64,17 @@ def lower(
     return traced, lowered, precision
 
 
-def constants_of(traced: Any) -> constants.Copies:
+def constants_of(traced: Traced) -> constants.Copies:
     """What `lower` read of the arrays that the function closes over."""
     return _copies[traced.jaxpr]
 
 
-def _spec_of_number(number: int) -> Any:
+def _spec_of_number(number: int) -> jax.ShapeDtypeStruct:
     aval = jax.typeof(number)
     return jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type)
 
 
-def _is_due_to_integers(source: Source, call: Call, specs: Sequence[Any], device: Device, error: Exception) -> bool:
+def _is_due_to_integers(source: Source, call: Call, specs: Sequence[object], device: Device, error: Exception) -> bool:
     if isinstance(error, BridgeError):
         return False
     narrow = Precision.NARROW
@@ -85,7 +87,7 @@ def _is_due_to_integers(source: Source, call: Call, specs: Sequence[Any], device
     return True
 
 
-def _trace_and_lower(source: Source, call: Call, specs: Sequence[Any], device: Device) -> tuple[Any, Any]:
+def _trace_and_lower(source: Source, call: Call, specs: Sequence[Any], device: Device) -> tuple[Traced, Lowered]:
     args, kwargs = call.structure.fill(specs, for_jit=True)
     traced = source.jitted.trace(*args, **kwargs)
     try:
@@ -143,7 +145,7 @@ def _raise_for_equinox_flag(source: Source, call: Call, error: Exception) -> Non
             return
 
 
-def _is_ragged(node: Any) -> bool:
+def _is_ragged(node: object) -> bool:
     if not isinstance(node, list) or not all(isinstance(x, int | float | complex) for x in jax.tree.leaves(node)):
         return False
     try:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base import dtypes
 from jaxbridge._base.errors import BridgeValueError
@@ -38,10 +39,10 @@ class Part(NamedTuple):
 class PicklableTreeDef:
     """A treedef, which is stored as a tree of numbers if it can be. Equinox's own hold markers that pickling spoils."""
 
-    def __init__(self, treedef: Any) -> None:
+    def __init__(self, treedef: PyTreeDef) -> None:
         self.treedef = treedef
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         with suppress(Exception):
             skeleton = self.treedef.unflatten(range(self.treedef.num_leaves))
             if jax.tree.structure(skeleton) == self.treedef:
@@ -55,7 +56,7 @@ class Layout:
     def __init__(self, contents: trees.TreeSpec, parts: tuple[Part, ...]) -> None:
         self.contents, self.parts = contents, parts
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         statics = tuple((index, value) for index, _, value in self.contents.statics)
         return load_layout, (FORMAT, PicklableTreeDef(self.contents.treedef), tuple(map(tuple, self.parts)), statics)
 
@@ -63,10 +64,12 @@ class Layout:
         return f"<layout of {self.contents.treedef}>"
 
 
-_layouts: weakref.WeakValueDictionary[tuple[Any, ...], Layout] = weakref.WeakValueDictionary()
+_layouts: weakref.WeakValueDictionary[tuple[trees.TreeSpec, tuple[Part, ...]], Layout] = weakref.WeakValueDictionary()
 
 
-def load_layout(version: int, treedef: Any, parts: Sequence[Any], statics: tuple[tuple[int, Any], ...]) -> Layout:
+def load_layout(
+    version: int, treedef: PyTreeDef, parts: Sequence[tuple[Any, ...]], statics: tuple[tuple[int, object], ...]
+) -> Layout:
     """Stored pickles name this function and Packed, so they cannot move."""
     if version > FORMAT:
         raise BridgeValueError("This was packed by a later jaxbridge. Install the same release everywhere.")
@@ -110,16 +113,16 @@ def is_packed(node: object) -> bool:
     return type(node) is Packed
 
 
-def holds_packed(tree: Any) -> bool:
+def holds_packed(tree: object) -> bool:
     return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
 
 
-def pack_traced(tree: Any) -> Packed:
+def pack_traced(tree: object) -> Packed:
     """From inside a trace."""
     contents, leaves = trees.tree_spec(
         unpack_traced(tree), lambda leaf: not isinstance(leaf, jax.Array | np.ndarray | np.generic)
     )
-    groups: dict[object, list[Any]] = {}
+    groups: dict[object, list[jax.Array]] = {}
     places: dict[object, tuple[int, int]] = {}
     parts = []
     for index, leaf in enumerate(leaves):
@@ -135,7 +138,7 @@ def pack_traced(tree: Any) -> Packed:
     return Packed(arrays, _layout(contents, tuple(parts)))
 
 
-def unpack_traced(tree: Any) -> Any:
+def unpack_traced(tree: object) -> object:
     """From inside a trace: `tree`, with each Packed replaced by what it holds."""
     if not holds_packed(tree):
         return tree
@@ -147,7 +150,7 @@ class FlatArgument(trees.FlatTree):
     """Inside a trace, it also unpacks what it holds."""
 
     @classmethod
-    def tree_unflatten(cls, contents: trees.TreeSpec, leaves: Sequence[Any]) -> Any:
+    def tree_unflatten(cls, contents: trees.TreeSpec, leaves: Sequence[object]) -> object:
         tree = super().tree_unflatten(contents, leaves)
         is_traced = type(tree) is not cls and all(
             isinstance(leaf, jax.Array | int | float | complex) for leaf in leaves
@@ -155,7 +158,7 @@ class FlatArgument(trees.FlatTree):
         return unpack_traced(tree) if is_traced else tree
 
 
-def _stored(array: jax.Array) -> tuple[jax.Array, str | None, Any]:
+def _stored(array: jax.Array) -> tuple[jax.Array, str | None, object]:
     if not dtypes.is_numeric(array.dtype):
         return jax.random.key_data(array), None, jax.random.key_impl(array)
     if array.dtype.itemsize > 1 or array.dtype.name in ("bool", "int8", "uint8"):
@@ -164,11 +167,11 @@ def _stored(array: jax.Array) -> tuple[jax.Array, str | None, Any]:
     return bits.astype(np.uint8), array.dtype.name, None
 
 
-def _unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _unsigned(dtype: np.dtype) -> np.dtype:
     return jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
 
 
-def _contents(packed: Packed) -> Any:
+def _contents(packed: Packed) -> object:
     # The derivative of one split is one concatenation, where each slice's would fill a whole array.
     sizes: dict[int, list[int]] = {}
     for part in packed.layout.parts:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from jaxbridge._base import registry
 from jaxbridge._base.backend import HOST, Backend, ProtocolBackend, as_target, is_jax
@@ -73,11 +72,11 @@ def _claim(argument: Argument) -> Device | None:
 def targets_by_prefix(
     function: str,
     arguments: Sequence[Argument],
-    to: Any,
+    to: object,
     device: Device,
-    results: Any,
+    results: object,
     usual: Target,
-    given: Sequence[Any] = (),
+    given: Sequence[object] = (),
 ) -> Target:
     """`usual` is for the results that `to` leaves open, and for those that are `given` an array to write to."""
     names = prefix.libraries(function, to, results)

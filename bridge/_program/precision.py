@@ -20,7 +20,7 @@ class Precision(enum.Enum):
     WIDE_INTEGERS = "32-bit with 64-bit integers"
     WIDE = "64-bit"
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         """For compiling a program and for passing it numbers, which are 32-bit unless x64 is on."""
         if overrides.current_mode() is not None:
             return self._scope_within_trace()
@@ -48,7 +48,11 @@ class Precision(enum.Enum):
         return dtypes.narrowed(dtype) if self is Precision.NARROW else dtype
 
 
-def choose(arguments: Sequence[Argument], x64: bool | None, expected_types: Sequence[Any] | None) -> Precision:
+def choose(
+    arguments: Sequence[Argument],
+    x64: bool | None,
+    expected_types: Sequence[jax.core.ShapedArray | jax.stages.ArgInfo] | None,
+) -> Precision:
     """`expected_types` are the inputs that a Compiled or an Exported was made for."""
     if x64 is not None:
         return Precision.WIDE if x64 else Precision.NARROW

@@ -1,8 +1,7 @@
 """`to=` as a pytree prefix of the results: a backend's name, "packed" or None for each part of them."""
 
-from typing import Any
-
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._base.errors import BridgeValueError
 from jaxbridge._program import packing, trees
@@ -14,7 +13,7 @@ def _is_none(node: object) -> bool:
     return node is None
 
 
-def names_in(to: Any) -> list[Any]:
+def names_in(to: object) -> list[str | None]:
     return jax.tree.leaves(to, is_leaf=_is_none)
 
 
@@ -22,13 +21,13 @@ def _library(name: str | None) -> str | None:
     return None if name == PACKED else name
 
 
-def libraries_in(to: Any) -> list[str | None]:
+def libraries_in(to: object) -> list[str | None]:
     """None stands for the usual rule, which packed results follow too."""
     return list(map(_library, names_in(to)))
 
 
-def _parts(function: str, to: Any, results: Any) -> tuple[Any, list[tuple[Any, Any]]]:
-    treedef: Any
+def _parts(function: str, to: object, results: object) -> tuple[PyTreeDef, list[tuple[str | None, object]]]:
+    treedef: PyTreeDef
     names, treedef = jax.tree.flatten(to, is_leaf=_is_none)
     try:
         return treedef, list(zip(names, treedef.flatten_up_to(results), strict=True))
@@ -39,13 +38,13 @@ def _parts(function: str, to: Any, results: Any) -> tuple[Any, list[tuple[Any, A
         ) from None
 
 
-def packed(function: str, to: Any, results: Any) -> Any:
+def packed(function: str, to: object, results: object) -> object:
     """From inside a trace: the results, with those packed that `to` asks for that way."""
     treedef, parts = _parts(function, to, results)
     return treedef.unflatten([packing.pack_traced(part) if name == PACKED else part for name, part in parts])
 
 
-def libraries(function: str, to: Any, results: Any) -> list[str | None]:
+def libraries(function: str, to: object, results: object) -> list[str | None]:
     """For each array among the results, the backend that is named for it."""
     _, parts = _parts(function, to, results)
     return [_library(name) for name, part in parts for _ in trees.result_spec(part)[1]]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxbridge._program import packing, prefix, trees
 Statics = tuple[tuple[int, ...], tuple[str, ...]]
 
 
-def is_jitted(fn: Any) -> bool:
+def is_jitted(fn: object) -> bool:
     # A bound method forwards `trace` and `lower` to its function, without `self`.
     if not isinstance(fn, jax.stages.Wrapped) or inspect.ismethod(fn):
         return False
@@ -25,24 +25,24 @@ def is_jitted(fn: Any) -> bool:
     return not isinstance(fn, JITTED) or bool(vars(fn))
 
 
-def _is_filter_jitted(fn: Any) -> bool:
+def _is_filter_jitted(fn: object) -> bool:
     """Equinox's filter_jit holds every leaf static that is no array. A method of that kind is a Partial of one."""
     module = type(fn).__module__
     return module == "equinox._jit" or (module.startswith("equinox.") and _is_filter_jitted(getattr(fn, "func", None)))
 
 
-def without_iterators(jit_options: dict[str, Any]) -> dict[str, Any]:
+def without_iterators(jit_options: Mapping[str, object]) -> dict[str, Any]:
     """Options that can be read again, and pickled."""
     return {
         name: tuple(value) if isinstance(value, Iterator | KeysView) else value for name, value in jit_options.items()
     }
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: object) -> str:
     return str(getattr(fn, "__name__", None) or getattr(fn, "fun_name", type(fn).__name__))
 
 
-def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+def positional_names(fn: Callable[..., object], count: int) -> list[str]:
     parameters: list[inspect.Parameter] = []
     with suppress(TypeError, ValueError):
         parameters = list(inspect.signature(fn).parameters.values())
@@ -53,7 +53,7 @@ def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
     return names + [f"{rest}[{index}]" for index in range(count - len(names))]
 
 
-def jit_checked(subject: str, fn: Callable[..., Any], options: dict[str, Any]) -> Any:
+def jit_checked(subject: str, fn: Callable[..., object], options: dict[str, Any]) -> jax.stages.Wrapped:
     try:
         return jax.jit(fn, **options)
     except (TypeError, ValueError) as error:
@@ -64,7 +64,7 @@ def jit_checked(subject: str, fn: Callable[..., Any], options: dict[str, Any]) -
 class Source:
     """Exactly one of `jitted` and `compiled` is set. Results are packed where `to` says so."""
 
-    def __init__(self, fn: Any, jit_options: dict[str, Any], to: Any = None) -> None:
+    def __init__(self, fn: Any, jit_options: dict[str, Any], to: object = None) -> None:
         self.given, self.jit_options = fn, jit_options
         self.is_static: trees.IsStatic = getattr(fn, "__jaxbridge_static__", None)
         if _is_filter_jitted(fn):
@@ -73,7 +73,7 @@ class Source:
         self.expects_many_signatures = False
         self.jitted: Any = None
         self.compiled: Any = None
-        self.expected_types: list[Any] | None = None
+        self.expected_types: list[jax.core.ShapedArray | jax.stages.ArgInfo] | None = None
         self.constants: Copies | None = None
         """For a derivative: what the function's own trace read, which its custom rules must see too."""
         self.name = name_of(fn)
@@ -105,11 +105,11 @@ class Source:
             )
         self.fn: Callable[..., Any] = fn
 
-    def _jit(self, fn: Callable[..., Any], options: dict[str, Any]) -> Any:
+    def _jit(self, fn: Callable[..., object], options: dict[str, Any]) -> jax.stages.Wrapped:
         name, packs, is_static = self.name, self._packs, self.is_static
 
         @functools.wraps(fn, updated=())
-        def traced(*args: Any, **kwargs: Any) -> Any:
+        def traced(*args: object, **kwargs: object) -> object:
             result = fn(*args, **kwargs)
             result = result if packs is None else prefix.packed(name, packs, result)
             with error_context(f"{name}: the result"):
@@ -123,7 +123,7 @@ class Source:
             return self.compiled or self.jitted
         return Source(self.given, self.jit_options).jitted if self.jit_options else self.given
 
-    def call_unjitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call_unjitted(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Under a JAX transformation, or with jit disabled."""
         result = self.fn(
             *map(packing.unpack_traced, args), **{name: packing.unpack_traced(value) for name, value in kwargs.items()}
@@ -164,5 +164,5 @@ class _Spy:
         return (object(),), None
 
     @classmethod
-    def tree_unflatten(cls, aux: None, leaves: Any) -> "_Spy":
+    def tree_unflatten(cls, aux: None, leaves: Iterable[object]) -> "_Spy":
         return cls()

@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
+from jax.tree_util import PyTreeDef
 
 from jaxbridge._jax import internals
 from jaxbridge._jax.constants import Copies
@@ -24,8 +26,8 @@ class Trace(NamedTuple):
     """A program before it is compiled. Of a Compiled there is no `jaxpr`."""
 
     jaxpr: Any
-    out_types: list[Any]
-    out_tree: Any
+    out_types: list[ShapedArray | jax.ShapeDtypeStruct]
+    out_tree: PyTreeDef
     precision: Precision
     donates: bool
     is_pure: bool

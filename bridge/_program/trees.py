@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeTypeError, BridgeValueError, type_name
@@ -26,14 +27,14 @@ _state = threading.local()
 class TreeSpec:
     """A pytree without its arrays and numbers."""
 
-    treedef: Any
-    statics: tuple[tuple[int, object, Any], ...]
+    treedef: PyTreeDef
+    statics: tuple[tuple[int, object, object], ...]
 
     @property
     def size(self) -> int:
         return int(self.treedef.num_leaves) - len(self.statics)
 
-    def fill(self, leaves: Sequence[Any]) -> Any:
+    def fill(self, leaves: Sequence[object]) -> Any:
         filled = list(leaves)
         for index, _, value in self.statics:
             filled.insert(index, value)
@@ -50,7 +51,7 @@ class TreeSpec:
         return list(map(id, returned)) != list(map(id, placeholders))
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: object) -> tuple[list[Any], PyTreeDef]:
     try:
         leaves, treedef = _core.flatten(tree)
     except RecursionError:
@@ -60,7 +61,7 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return flatten(tree) if any(map(is_new_container, set(map(type, leaves)))) else (leaves, treedef)
 
 
-def tree_spec(tree: Any, is_static: IsStatic = None) -> tuple[TreeSpec, list[Any]]:
+def tree_spec(tree: object, is_static: IsStatic = None) -> tuple[TreeSpec, list[Any]]:
     leaves, treedef = flatten(tree)
     statics, dynamic = [], []
     for index, leaf in enumerate(leaves):
@@ -71,7 +72,7 @@ def tree_spec(tree: Any, is_static: IsStatic = None) -> tuple[TreeSpec, list[Any
     return TreeSpec(treedef, tuple(statics)), dynamic
 
 
-def static_entry(index: int, leaf: Any) -> tuple[int, object, Any]:
+def static_entry(index: int, leaf: object) -> tuple[int, object, object]:
     try:
         hash(leaf)
     except TypeError:
@@ -82,15 +83,15 @@ def static_entry(index: int, leaf: Any) -> tuple[int, object, Any]:
     return index, repr(leaf) if isinstance(leaf, float | complex) else type(leaf), leaf
 
 
-def is_static_leaf(leaf: Any, is_static: IsStatic) -> bool:
+def is_static_leaf(leaf: object, is_static: IsStatic) -> bool:
     return isinstance(leaf, FUNCTION_TYPES) or (is_static is not None and is_static(leaf))
 
 
-def is_not_array(leaf: Any) -> bool:
+def is_not_array(leaf: object) -> bool:
     return not is_array(leaf)
 
 
-def result_spec(results: Any) -> tuple[TreeSpec, list[Any]]:
+def result_spec(results: object) -> tuple[TreeSpec, list[Any]]:
     """A program's results are arrays, so any other leaf among them is static."""
     return tree_spec(results, is_not_array)
 
@@ -99,14 +100,14 @@ def result_spec(results: Any) -> tuple[TreeSpec, list[Any]]:
 class FlatTree:
     """A flat stand-in that unflattens into the tree it stands for, except within `keep_flat()`."""
 
-    def __init__(self, contents: TreeSpec, leaves: Sequence[Any]) -> None:
+    def __init__(self, contents: TreeSpec, leaves: Sequence[object]) -> None:
         self._contents, self._leaves = contents, leaves
 
-    def tree_flatten(self) -> tuple[Sequence[Any], TreeSpec]:
+    def tree_flatten(self) -> tuple[Sequence[object], TreeSpec]:
         return self._leaves, self._contents
 
     @classmethod
-    def tree_unflatten(cls, contents: TreeSpec, leaves: Sequence[Any]) -> Any:
+    def tree_unflatten(cls, contents: TreeSpec, leaves: Sequence[object]) -> object:
         return cls(contents, leaves) if getattr(_state, "keep_flat", False) else contents.fill(leaves)
 
 
@@ -119,6 +120,6 @@ def keep_flat() -> Iterator[None]:
         _state.keep_flat = previous
 
 
-def hide_statics(tree: Any, is_static: IsStatic) -> Any:
+def hide_statics(tree: object, is_static: IsStatic) -> object:
     contents, leaves = tree_spec(tree, is_static)
     return FlatTree(contents, leaves) if contents.statics else tree

@@ -11,44 +11,47 @@ from typing import Any
 import jax
 import jax.extend.core
 import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import Sharding
 
 from jaxbridge._base.probes import expect
+from jaxbridge._jax.devices import Device
 
 
 def sample_array() -> Any:
     return jax.device_put(np.arange(4, dtype=np.int32))
 
 
-def private_read() -> Callable[[Any], tuple[Any, Any, bool]]:
+def private_read() -> Callable[[jax.Array], tuple[ShapedArray, Sharding, bool]]:
     read = operator.attrgetter("aval", "sharding", "_committed")
     sample = sample_array()
     expect(read(sample) == public_read(sample))
     return read
 
 
-def public_read(array: Any) -> tuple[Any, Any, bool]:
+def public_read(array: jax.Array) -> tuple[ShapedArray, Sharding, bool]:
     return jax.typeof(array), array.sharding, array.committed
 
 
-def private_layout() -> Callable[[Any], object]:
+def private_layout() -> Callable[[jax.Array], object]:
     read = operator.attrgetter("_pjrt_layout")
     sample = sample_array()
     expect(read(sample) == read(sample_array()) != read(jax.device_put(np.ones((2, 2), np.int32))))
     return read
 
 
-def private_keys() -> tuple[type, Callable[[Any], tuple[Any, Any]]]:
+def private_keys() -> tuple[type, Callable[[jax.Array], tuple[object, jax.Array]]]:
     key = jax.random.wrap_key_data(jax.device_put(np.ones(2, np.uint32)), impl="threefry2x32")
-    key_type: Any = type(key)
+    key_type: type = type(key)
     open_key = operator.attrgetter("_impl", "_base_array")
     expect(open_key(key)[1].tolist() == [1, 1] and key_type(*open_key(key)).dtype == key.dtype)
     return key_type, open_key
 
 
-def private_view() -> Callable[[Any, Any], Any]:
+def private_view() -> Callable[[Any, Device], jax.Array]:
     to_buffer = import_module("jaxlib._jax").dlpack_managed_tensor_to_buffer
 
-    def view(producer: Any, device: Any) -> Any:
+    def view(producer: Any, device: Device) -> Any:
         return to_buffer(producer.__dlpack__(), device, None, False, int(producer.__dlpack_device__()[0]))
 
     sample = sample_array()
@@ -56,11 +59,11 @@ def private_view() -> Callable[[Any, Any], Any]:
     return view
 
 
-def public_view(producer: Any, device: Any) -> Any:
+def public_view(producer: Any, device: Device) -> Any:
     # Told that host memory is on its first CPU device, JAX would copy it to any other, and a cached copy goes stale.
     place = producer.__dlpack_device__()[0], device.local_hardware_id
 
-    def export(stream: int | None = None, **unused: Any) -> Any:
+    def export(stream: int | None = None, **unused: object) -> object:
         # The deleter of our legacy capsules never takes the GIL, which XLA may call while it holds a lock.
         return producer.__dlpack__(stream=stream)
 
@@ -70,21 +73,21 @@ def public_view(producer: Any, device: Any) -> Any:
         )
 
 
-def private_export() -> Callable[[Any, int | None], Any]:
-    export: Callable[[Any, int | None], Any] = import_module("jaxlib._jax").buffer_to_dlpack_managed_tensor
+def private_export() -> Callable[[jax.Array, int | None], object]:
+    export: Callable[[jax.Array, int | None], object] = import_module("jaxlib._jax").buffer_to_dlpack_managed_tensor
     sample = sample_array()
 
     class Producer:
         __dlpack_device__ = sample.__dlpack_device__
 
-        def __dlpack__(self, **unused: Any) -> Any:
+        def __dlpack__(self, **unused: object) -> object:
             return export(sample, None)
 
     expect(_same_array(public_view(Producer(), sample.device), sample))
     return export
 
 
-def public_export(array: Any, stream: int | None) -> Any:
+def public_export(array: Any, stream: int | None) -> object:
     return array.__dlpack__(stream=stream)
 
 
@@ -112,5 +115,5 @@ def public_collect() -> None:
     gc.collect(0)
 
 
-def _same_array(a: Any, b: Any) -> bool:
+def _same_array(a: jax.Array, b: jax.Array) -> bool:
     return bool((a.unsafe_buffer_pointer(), a.shape, a.dtype) == (b.unsafe_buffer_pointer(), b.shape, b.dtype))

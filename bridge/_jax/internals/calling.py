@@ -3,13 +3,14 @@
 import copy
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
 import numpy as np
+from jax.stages import Compiled
 
 from jaxbridge._base.backend import HOST
 from jaxbridge._base.probes import expect, fast_path
@@ -28,17 +29,17 @@ class Unchecked(NamedTuple):
     It checks no shape, layout or device. `kept` is None where the program reads every input.
     """
 
-    execute: Callable[[list[Any]], Any]
+    execute: Callable[[list[jax.Array]], Any]
     kept: list[int] | None
-    handlers: Sequence[Any]
+    handlers: Sequence[object]
 
 
 class Callers(NamedTuple):
     """Apart from the other entry points, because trying them takes a compilation."""
 
-    flat_call: Callable[[Any], FlatCall | None]
+    flat_call: Callable[[Compiled], FlatCall | None]
     """A Compiled as a function from leaves to leaves, or None if it must be called with pytrees."""
-    unchecked: Callable[[Any], Unchecked | None]
+    unchecked: Callable[[Compiled], Unchecked | None]
     """A Compiled without JAX's per-call checks, or None if it needs more than its executable."""
 
 
@@ -57,7 +58,7 @@ def _callers() -> Callers:
 
 
 @functools.cache
-def _sample_program() -> tuple[Any, Any]:
+def _sample_program() -> tuple[Compiled, jax.Array]:
     # Compiling for the CPU is the quickest, where there is one.
     with jax.default_device(devices.device_at(HOST) if "cpu" in (jax.config.jax_platforms or "cpu") else None):
         sample = sample_array()
@@ -66,7 +67,7 @@ def _sample_program() -> tuple[Any, Any]:
         ).compile(), sample
 
 
-def _expect_identity(make_call: Callable[[Any], FlatCall | None]) -> None:
+def _expect_identity(make_call: Callable[[Compiled], FlatCall | None]) -> None:
     compiled, sample = _sample_program()
     call = make_call(compiled)
     # JAX makes a first call through Python and a second through C++.
@@ -74,7 +75,7 @@ def _expect_identity(make_call: Callable[[Any], FlatCall | None]) -> None:
         expect(call is not None and [out.tolist() for out in call(np.empty(0, np.int32), sample)] == [sample.tolist()])
 
 
-def _private_flat_call() -> Callable[[Any], FlatCall | None]:
+def _private_flat_call() -> Callable[[Compiled], FlatCall | None]:
     trees = import_module("jax._src.tree_util")
     registry = getattr(trees, "tracing_registry", trees.default_registry)
 
@@ -101,7 +102,7 @@ def has_host_callbacks(compiled: Any) -> bool:
     return bool(compiled._executable.unsafe_call.has_host_callbacks)
 
 
-def _private_unchecked() -> Callable[[Any], Unchecked | None]:
+def _private_unchecked() -> Callable[[Compiled], Unchecked | None]:
     plain_runner = import_module("jax._src.interpreters.pxla").ExecuteReplicated
 
     def unchecked(compiled: Any) -> Unchecked | None:
@@ -118,7 +119,7 @@ def _private_unchecked() -> Callable[[Any], Unchecked | None]:
         execute = runner.xla_executable.execute_sharded
         return Unchecked(execute, None if len(kept) == params.in_tree.num_leaves else kept, runner.out_handler.handlers)
 
-    def as_call(compiled: Any) -> FlatCall:
+    def as_call(compiled: Compiled) -> FlatCall:
         parts = unchecked(compiled)
         assert parts is not None and parts.kept is not None
         execute, kept, handlers = parts
@@ -128,10 +129,10 @@ def _private_unchecked() -> Callable[[Any], Unchecked | None]:
     return unchecked
 
 
-def _public_call(compiled: Any) -> None:
+def _public_call(compiled: Compiled) -> None:
     return None
 
 
-def call_compiled(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_compiled(compiled: Compiled, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """JAX has no public way to pass a Compiled the keyword `self`, so JAXBRIDGE_FAST_PATHS does not turn this off."""
     return compiled.call(compiled._params, *args, **kwargs)[0] if "self" in kwargs else compiled(*args, **kwargs)

@@ -9,11 +9,12 @@ import jax.extend.core
 import jax.numpy as jnp
 
 from jaxbridge._base.probes import fast_path
+from jaxbridge._jax.devices import Device
 from jaxbridge._jax.internals.config import top_level
 from jaxbridge._jax.internals.versions import callbacks_may_change_thread
 
 
-def xla_stream(device: Any) -> int:
+def xla_stream(device: Device) -> int:
     """The handle of XLA's compute stream on a GPU, or 0 if JAX will not tell."""
 
     def probe() -> int:
@@ -30,7 +31,7 @@ def xla_stream(device: Any) -> int:
     return fast_path("xla_stream", probe) or 0
 
 
-def private_cpu() -> Any | None:
+def private_cpu() -> Device | None:
     """A device of a new client that runs programs on the calling thread; None if JAX will not make one.
 
     This prevents a deadlock rather than saving time, so JAXBRIDGE_FAST_PATHS does not turn it off.
@@ -41,7 +42,9 @@ def private_cpu() -> Any | None:
         return None
 
 
-def thread_settings(device: Any | None, stream_id: int) -> list[tuple[Callable[[], Any], Callable[[Any], Any], Any]]:
+def thread_settings(
+    device: Device | None, stream_id: int
+) -> list[tuple[Callable[[], object], Callable[[Any], object], object]]:
     """For this thread's default device and XLA execution stream: what reads it, what writes it, and the value.
 
     This prevents a deadlock rather than saving time, so JAXBRIDGE_FAST_PATHS does not turn it off.
@@ -62,7 +65,7 @@ def backends_started() -> bool:
         return False
 
 
-def private_gpu(ordinal: int) -> Any:
+def private_gpu(ordinal: int) -> Device:
     """A device of a new client, whose streams nobody else uses and whose memory is the driver's stream-ordered pool."""
     options = {"platform_name": "cuda", "allocator": "cuda_async", "preallocate": False, "visible_devices": [ordinal]}
     return import_module("jaxlib.xla_client").make_c_api_client("cuda", options).devices()[0]

@@ -40,12 +40,12 @@ def probing() -> Iterator[None]:
         yield
 
 
-def private_config_key() -> Callable[[], tuple[Any, ...] | None]:
+def private_config_key() -> Callable[[], tuple[object, ...] | None]:
     config = import_module("jax._src.config")
     trace_context, at_top_level = config.trace_context, import_module("jax._src.core").trace_state_clean
     level, fitting, nans, infs = (config.config._value_holders[f"jax_{name}"] for name in _CALL_SETTINGS)
 
-    def config_key() -> tuple[Any, ...] | None:
+    def config_key() -> tuple[object, ...] | None:
         if not at_top_level():
             return None
         return (*trace_context(), level.value, fitting.value, nans.value, infs.value)
@@ -57,7 +57,7 @@ def private_config_key() -> Callable[[], tuple[Any, ...] | None]:
     return config_key
 
 
-def _reader(holder: Any) -> Callable[[], Any]:
+def _reader(holder: Any) -> Callable[[], object]:
     # A property's getter is quicker to call than the property is to look up.
     return MethodType(type(holder).value.fget, holder)
 
@@ -83,11 +83,11 @@ class _TraceMark:
     """Made once per trace, so its identity stands for the trace context."""
 
 
-def public_config_key() -> Callable[[], tuple[Any, ...] | None]:
+def public_config_key() -> Callable[[], tuple[object, ...] | None]:
     outermost = jax.extend.core.get_opaque_trace_state()
     marker = jax.jit(lambda: _TraceMark())
 
-    def config_key() -> tuple[Any, ...] | None:
+    def config_key() -> tuple[object, ...] | None:
         if jax.extend.core.get_opaque_trace_state() != outermost:
             return None
         return (marker.eval_shape(), *(getattr(jax.config, f"jax_{name}", None) for name in _CALL_SETTINGS))
@@ -95,7 +95,7 @@ def public_config_key() -> Callable[[], tuple[Any, ...] | None]:
     return config_key
 
 
-def embedded_constants() -> AbstractContextManager[Any]:
+def embedded_constants() -> AbstractContextManager[object]:
     """A scope in which a closed-over array is part of the program. As an argument, it would choose the device."""
     setting = getattr(jax.config, "_value_holders", {}).get("jax_embedded_constants_max_bytes")
     return nullcontext() if setting is None else setting(-1)

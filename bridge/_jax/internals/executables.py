@@ -1,6 +1,6 @@
 """Serializing, loading and running executables. Where one of these raises, calls take dispatch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +9,8 @@ import jax.extend.core
 import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+
+from jaxbridge._jax.devices import Device
 
 
 def serialize(compiled: Any) -> bytes:
@@ -20,31 +22,33 @@ def is_committed(compiled: Any) -> bool:
     return bool(compiled._executable._unloaded_executable.committed)
 
 
-def _listed(device: Any) -> Any:
+def _listed(device: Device) -> object:
     return import_module("jaxlib.xla_client").DeviceList((device,))
 
 
-def compile_options(device: Any, options: dict[str, Any]) -> Any:
+def compile_options(device: Device, options: Mapping[str, object]) -> Any:
     return import_module("jax._src.compiler").get_compile_options(
         1, 1, np.array([[device]]), options, backend=device.client
     )
 
 
-def parse_module(text: str) -> Any:
+def parse_module(text: str) -> ir.Module:
     with mlir.make_ir_context():
         return ir.Module.parse(text)
 
 
-def compile_text(device: Any, module: str, options: dict[str, Any]) -> Any:
+def compile_text(device: Device, module: str, options: Mapping[str, object]) -> Any:
     """A LoadedExecutable, from StableHLO."""
     return device.client.compile_and_load(parse_module(module), _listed(device), compile_options(device, options))
 
 
-def deserialize(device: Any, serialized: bytes) -> Any:
+def deserialize(device: Device, serialized: bytes) -> Any:
     return device.client.deserialize_executable(serialized, _listed(device), None)
 
 
-def execute_and_wait(executable: Any, inputs: list[Any], enqueued: Callable[[], None] = lambda: None) -> list[Any]:
+def execute_and_wait(
+    executable: Any, inputs: list[jax.Array], enqueued: Callable[[], None] = lambda: None
+) -> list[jax.Array]:
     try:
         results = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
     finally:

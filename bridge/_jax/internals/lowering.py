@@ -19,7 +19,7 @@ def is_partitioned_by_xla(context: Any) -> bool:
     return bool(getattr(axes, "num_devices", 1) > 1)
 
 
-def jit_recipe(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def jit_recipe(jitted: Any) -> tuple[Callable[..., object], dict[str, object]]:
     """A function and the options with which jax.jit makes the same as `jitted` of it."""
     info = jitted._jit_info
     options = {name: getattr(info, name) for name in ("static_argnums", "static_argnames", "keep_unused")}
@@ -32,7 +32,7 @@ def jit_recipe(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     return jitted if is_placed else jitted._fun, options | {"compiler_options": dict(info.compiler_options_kvs) or None}
 
 
-def compiler_options(stage: Any) -> dict[str, Any]:
+def compiler_options(stage: jax.stages.Lowered | jax.stages.Compiled) -> dict[str, object]:
     """Those of a Lowered or a Compiled, where JAX has kept them. JAXBRIDGE_FAST_PATHS does not turn this off."""
     try:
         return _options_of(stage)
@@ -40,7 +40,7 @@ def compiler_options(stage: Any) -> dict[str, Any]:
         return {}
 
 
-def _options_of(stage: Any) -> dict[str, Any]:
+def _options_of(stage: Any) -> dict[str, object]:
     if isinstance(stage, jax.stages.Lowered):
         return dict(stage._lowering._compiler_options_kvs)  # type: ignore[attr-defined]
     return dict(stage._executable._unloaded_executable.compiler_options_kvs or ())
@@ -52,7 +52,7 @@ def scope_callbacks(lowered: Any, scope: Scope) -> Any | None:
     This corrects values rather than saving time, so JAXBRIDGE_FAST_PATHS does not turn it off.
     """
 
-    def scoped(callback: Callable[..., Any], *args: Any) -> Any:
+    def scoped(callback: Callable[..., object], *args: object) -> object:
         with scope():
             return callback(*args)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jax.extend.source_info_util
@@ -29,7 +30,7 @@ class Mode:
     own, from jax.make_user_context, would make JAX compile again all that it has compiled so far.
     """
 
-    explicit_dtypes: Any
+    explicit_dtypes: object
     has_wide_integers: bool
     version: object = None
 
@@ -37,9 +38,9 @@ class Mode:
 class Override(NamedTuple):
     """`replacement` is given the original first. Each of `setters` changes one place where JAX looks that up."""
 
-    original: Callable[..., Any]
-    replacement: Callable[..., Any]
-    setters: Sequence[Callable[[Any], object]]
+    original: Callable[..., object]
+    replacement: Callable[..., object]
+    setters: Sequence[Callable[[Callable[..., object]], object]]
 
 
 @functools.cache
@@ -52,13 +53,13 @@ def current_mode() -> Mode | None:
     return value if type(value) is Mode else None
 
 
-def unmarked(value: Any) -> Any:
+def unmarked(value: object) -> object:
     """The value of one of JAX's settings, as the user left it."""
     return value.explicit_dtypes if type(value) is Mode else value
 
 
 @contextmanager
-def _set_to(value: Any) -> Iterator[None]:
+def _set_to(value: object) -> Iterator[None]:
     previous = _setting().swap_local(value)
     try:
         yield
@@ -79,7 +80,7 @@ def suspended() -> Iterator[None]:
         yield
 
 
-def of_function(module: Any, name: str, replacement: Callable[..., Any]) -> Override:
+def of_function(module: ModuleType, name: str, replacement: Callable[..., object]) -> Override:
     """For a function of a module, also where JAX has imported it by name or keeps it in one of that module's tables."""
     original = getattr(module, name)
     # Another thread may be importing. Unlike listing a dict's items, copying it cannot be interrupted.
@@ -90,11 +91,11 @@ def of_function(module: Any, name: str, replacement: Callable[..., Any]) -> Over
     return Override(original, replacement, [functools.partial(table.__setitem__, key) for table, key in places])
 
 
-def of_method(cls: type, name: str, replacement: Callable[..., Any]) -> Override:
+def of_method(cls: type, name: str, replacement: Callable[..., object]) -> Override:
     return Override(getattr(cls, name), replacement, [functools.partial(setattr, cls, name)])
 
 
-def of_public(function: Any, replacement: Callable[..., Any]) -> Override:
+def of_public(function: Any, replacement: Callable[..., object]) -> Override:
     """For a function that users import by name. What changes is the function that JAX's decorator has wrapped."""
     (cell,) = (cell for cell in function.__closure__ if cell.cell_contents is function.__wrapped__)
     return Override(cell.cell_contents, replacement, [functools.partial(setattr, cell, "cell_contents")])
@@ -127,9 +128,11 @@ class Overrides:
                         set_to(override.original)
 
 
-def _switch(applies: Callable[[], object], original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
+def _switch(
+    applies: Callable[[], object], original: Callable[..., object], replacement: Callable[..., object]
+) -> Callable[..., object]:
     @functools.wraps(original, updated=())
-    def switch(*args: Any, **kwargs: Any) -> Any:
+    def switch(*args: object, **kwargs: object) -> object:
         return replacement(original, *args, **kwargs) if applies() else original(*args, **kwargs)
 
     return switch

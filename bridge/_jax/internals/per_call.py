@@ -5,7 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+from jax.core import ShapedArray
+from jax.sharding import Sharding
+
 from jaxbridge._base.probes import fast_path
+from jaxbridge._jax.devices import Device
 from jaxbridge._jax.internals.arrays import (
     can_pin,
     private_address,
@@ -33,7 +38,7 @@ from jaxbridge._jax.internals.config import (
 
 @dataclass(frozen=True)
 class EntryPoints:
-    config_key: Callable[[], tuple[Any, ...] | None]
+    config_key: Callable[[], tuple[object, ...] | None]
     """Changes whenever jax.jit would retrace; None under a JAX transformation."""
     config_watch: Watch | None
     """What reads JAX's trace context, and what reads other settings, the first of them the current trace.
@@ -42,15 +47,15 @@ class EntryPoints:
     """
     top_level_signs: Signs | None
     """Each is a reader, and the object that it gives outside every transformation."""
-    read: Callable[[Any], tuple[Any, Any, bool]]
+    read: Callable[[jax.Array], tuple[ShapedArray, Sharding, bool]]
     """A JAX array's type, sharding and whether it is committed."""
-    layout: Callable[[Any], object] | None
+    layout: Callable[[jax.Array], object] | None
     """What is equal for JAX arrays of one layout, and quick to read."""
-    keys: tuple[type, Callable[[Any], tuple[Any, Any]]] | None
+    keys: tuple[type, Callable[[jax.Array], tuple[object, jax.Array]]] | None
     """The type of typed PRNG keys, and a function from one to its generator and its own array of words."""
-    view: Callable[[Any, Any], Any]
+    view: Callable[[Any, Device], jax.Array]
     """`(DLPack producer, device)` to a JAX array on the same memory, with no stream ordering."""
-    export: Callable[[Any, int | None], Any]
+    export: Callable[[jax.Array, int | None], object]
     """`(array, stream)` to a capsule. The stream waits for the array; None makes the host wait."""
     collect: Callable[[], None]
     """Frees what JAX has put off freeing: the arrays of dropped capsules, and what executions leave."""
