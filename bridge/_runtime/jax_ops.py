@@ -3,18 +3,19 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format
 
 from jaxbridge._base import dtypes
 from jaxbridge._core import counters
 from jaxbridge._jax import devices, internals
 
-Destination = Any
-"""A jax.Device, a Sharding, or None for an uncommitted array on the default device."""
+Destination: TypeAlias = devices.Device | jax.sharding.Sharding | None
+"""None stands for an uncommitted array on the default device."""
 
 
 def location_of(array: jax.Array) -> int | None:
@@ -42,7 +43,7 @@ def key_words(key: jax.Array) -> jax.Array:
     return jax.random.key_data(key) if keys is None else keys[1](key)[1]
 
 
-def move(array: jax.Array, destination: Destination, may_alias: bool = True) -> Any:
+def move(array: jax.Array, destination: Destination | Format, may_alias: bool = True) -> Any:
     """A JAX array on other devices, or in another layout."""
     if isinstance(destination, jax.Device):
         destination = jax.sharding.make_single_device_sharding(destination)

@@ -3,7 +3,7 @@
 JAX's own `device_put` would gather, and compare the processes' copies, by way of the host.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def is_spread(array: jax.Array) -> bool:
     return len(array.sharding.device_set) > 1
 
 
-def spans_processes(destination: Destination) -> bool:
+def spans_processes(destination: Destination) -> TypeGuard[jax.sharding.Sharding]:
     return isinstance(destination, jax.sharding.Sharding) and not destination.is_fully_addressable
 
 
@@ -31,7 +31,7 @@ def place_of(sharding: jax.sharding.Sharding, device: Device) -> Any:
     return jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
 
 
-def move(array: jax.Array, destination: Destination, may_alias: bool = True) -> Any:
+def move(array: jax.Array, destination: Device | jax.sharding.Sharding, may_alias: bool = True) -> Any:
     """As `jax_ops.move`, from any devices to any."""
     devices = {destination} if isinstance(destination, jax.Device) else destination.device_set
     if is_spread(array) and len(devices) == 1:
