@@ -40,10 +40,10 @@ def start() -> None:
     if not _started:
         with _lock:
             if not _started:
+                annotation.follow_environment()
                 with driver.context_kept():
                     _start_backends()
                     _core.start(internals.entry_points())
-                annotation.follow_environment()
                 atexit.register(_stop)
                 gc.callbacks.append(_core.drop_queued_owners)
                 _started = True

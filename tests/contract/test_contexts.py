@@ -53,18 +53,20 @@ def test_dropping_a_function_leaves_a_green_context_current(simulation, is_in_a_
     assert simulation.driver.context == GREEN
 
 
-def test_starting_jax_leaves_a_green_context_current(simulation, monkeypatch):
+def test_starting_jax_leaves_a_green_context_current(simulation):
     entry_points = internals.entry_points
 
     def start_as_xla_does():
         simulation.driver.context = 1
         return entry_points()
 
-    monkeypatch.setattr(internals, "entry_points", start_as_xla_does)
-    monkeypatch.setattr(startup, "_started", False)
-    monkeypatch.setattr(gc, "callbacks", [])
     simulation.driver.context = GREEN
-    startup.start()
+    # Undone before the simulation's own patch of the same name is.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(internals, "entry_points", start_as_xla_does)
+        patch.setattr(startup, "_started", False)
+        patch.setattr(gc, "callbacks", [])
+        startup.start()
     assert simulation.driver.context == GREEN
 
 
