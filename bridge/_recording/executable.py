@@ -261,6 +261,7 @@ class _Reader:
             arguments += value + bytes(-len(value) % 8)
         sizes = [getattr(dims.coordinates, axis) for dims in (kernel.block_dims, kernel.thread_dims) for axis in "xyz"]
         _require(min(sizes) > 0 and kernel.shared_memory_bytes >= 0, "a kernel has no threads")
+        _require(isinstance(spec.kernel_name, str), "a kernel's name is not text")
         return Kernel(
             Code(spec.cubin.data, spec.kernel_name),
             (*sizes, kernel.shared_memory_bytes),
