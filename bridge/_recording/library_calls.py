@@ -150,7 +150,7 @@ def capture_all(gpu: _core.Gpu, calls: Sequence[LibraryCall], dnn_graphs: Sequen
         @functools.cache
         def pairs(attempt: int) -> list[_Pair]:
             try:
-                return list(map(_Pair, capture_at(here), capture_at(there)))
+                return [_Pair(*both) for both in zip(capture_at(here), capture_at(there), strict=True)]
             except NotReplayableError as refusal:
                 names = ", ".join(sorted({call.name for call in calls}))
                 raise NotReplayableError(f"{refusal}, in one of its library calls ({names})") from None

@@ -243,8 +243,9 @@ def _ordered(steps: Sequence[Step]) -> Graph:
     ancestors: list[int] = []
     edges, barrier = [], 0
     for index, node in enumerate(nodes):
-        own, written = 1 << index, cells_of(node.writes)
-        needed, barrier = (own - 1, own) if isinstance(node, Conditional) else (barrier, barrier)
+        own, needed, written = 1 << index, barrier, cells_of(node.writes)
+        if isinstance(node, Conditional):
+            needed, barrier = own - 1, own
         for cell in cells_of(node.reads) - written:
             needed |= writers[cell]
             users[cell] |= own

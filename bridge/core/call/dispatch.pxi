@@ -273,7 +273,7 @@ cdef class Dispatch(Route):
         if all_ours and self.accepted:
             if self.kept is not None:
                 inputs = [inputs[index] for index in self.kept]
-            # As JAX's own call does. It is quicker while what the last execution left is still in the cache.
+            # JAX's own call does this, and an unchecked one does not.
             jax_collect()
             return self.execute_unchecked(inputs).consume_with_handlers(self.handlers)
         outputs = self.execute_checked(*inputs)

@@ -168,7 +168,7 @@ cdef class Caller:
         if route.announce is not None:
             route.announce(leaves)
         counts.calls += 1
-        # Each execution leaves JAX something to free later, and an unchecked one never does that itself.
+        # JAX frees what it has put off only as it executes, which a replay does not make it do.
         if counts.calls % CALLS_PER_COLLECTION == 0:
             jax_collect()
         if retired != NULL:
