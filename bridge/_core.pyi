@@ -1,6 +1,7 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any, TypeVar, final
 
 import jax
@@ -126,7 +127,7 @@ class Stream:
 
 class Context:
     ordinal: int
-    def __init__(self, ordinal: int, context: int, addresses: Mapping[str, int]) -> None: ...
+    def __init__(self, ordinal: int, context: int, addresses: Mapping[str, int], cu: ModuleType) -> None: ...
     def bind(self, addresses: Mapping[str, int]) -> None: ...
     def enter(self) -> int: ...
     def leave(self, previous: int) -> int: ...
@@ -144,6 +145,7 @@ class Gpu(Context):
         ordinal: int,
         context: int,
         addresses: Mapping[str, int],
+        cu: ModuleType,
         find_xla_stream: Callable[[], int],
         new_stream: Callable[[], int],
     ) -> None: ...
@@ -288,8 +290,7 @@ CALL_BLOCK: int
 class KernelPatches:
     def __init__(
         self,
-        function: int,
-        geometry: Sequence[int],
+        node_params: object,
         offsets: Sequence[int],
         arguments: bytes,
         patches: list[tuple[int, int, int]],

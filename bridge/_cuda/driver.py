@@ -7,22 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from jaxbridge._base.errors import (
-    INSTALL_CUDA,
-    BridgeDriverError,
-    BridgeError,
-    BridgeImportError,
-    BridgeMemoryError,
-    BridgeRuntimeError,
-)
+from jaxbridge._base.errors import BridgeDriverError, BridgeError, BridgeMemoryError, BridgeRuntimeError
+from jaxbridge._cuda import cuda_h as cu
 
 # Fixes the signatures of the functions that cuGetProcAddress returns.
 _API_VERSION = 12000
 # The first that lists a kernel's parameters.
 GRAPH_API_VERSION = 12040
 _SWITCH_NODE_VERSION = 12080
-_OUT_OF_MEMORY, _NOT_READY = 2, 600
-_HOST_MEMORY, RELAXED = 1, 2
 
 
 class Allocation(NamedTuple):
@@ -36,10 +28,7 @@ class Allocation(NamedTuple):
 
 @functools.cache
 def _bindings() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise BridgeImportError(f"CUDA memory needs the cuda-bindings package ({error}); {INSTALL_CUDA}.") from error
+    driver = cu.bindings()
     try:
         _checked("cuInit", *driver.cuInit(0))
     except RuntimeError as error:
@@ -70,9 +59,9 @@ def call(name: str, *args: object) -> Any:
 
 
 def _checked(name: str, status: int, *values: object) -> Any:
-    if status == _OUT_OF_MEMORY:
-        raise BridgeMemoryError(f"{name} found no free memory.")
     if status:
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise BridgeMemoryError(f"{name} found no free memory.")
         raise BridgeDriverError(f"{name} failed with {status!r}.")
     return values[0] if len(values) == 1 else values
 
@@ -88,19 +77,22 @@ def addresses(names: Iterable[str], version: int = _API_VERSION) -> dict[str, in
 
 @functools.cache
 def raw_function(name: str) -> Callable[..., int]:
-    # This kind keeps the GIL. The driver does not lock a graph, and even instantiating one changes it.
+    """For the graph functions, to which cuda-bindings 12 and 13 give different arguments.
+
+    Unlike theirs, this keeps the GIL. The driver does not lock a graph, and even instantiating one changes it.
+    """
     return ctypes.PYFUNCTYPE(ctypes.c_int)(addresses([name], GRAPH_API_VERSION)[name])
 
 
 def call_raw(name: str, *args: object) -> None:
-    """A driver function with its C arguments. Integers are passed as 64-bit words."""
+    """A driver function with its C arguments. Integers, such as a struct's `getPtr()`, pass as 64-bit words."""
     _checked(name, raw_function(name)(*(ctypes.c_uint64(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
 @contextmanager
 def relaxed() -> Iterator[None]:
     """Let this thread allocate and wait while some stream is capturing, which a strict capture forbids."""
-    previous = call("cuThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(RELAXED))
+    previous = call("cuThreadExchangeStreamCaptureMode", cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield
     finally:
@@ -129,20 +121,20 @@ def context_kept() -> Iterator[None]:
 
 def has_passed(event: object) -> bool:
     (status,) = _bindings().cuEventQuery(event)
-    if status != _NOT_READY:
+    if status != cu.CUresult.CUDA_ERROR_NOT_READY:
         _checked("cuEventQuery", status)
     return not status
 
 
 def is_owned_by_context(pointer: int) -> bool:
     """True of cudaMalloc's memory, and false of stream-ordered and mapped memory."""
-    wanted = [_bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT]
+    wanted = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT]
     return bool(int(call("cuPointerGetAttributes", 1, wanted, pointer)[0]))
 
 
 def allocation_at(pointer: int) -> Allocation | None:
     """None for an address that the driver did not allocate or pin."""
-    attribute = _bindings().CUpointer_attribute
+    attribute = cu.CUpointer_attribute
     wanted = [
         attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -150,4 +142,4 @@ def allocation_at(pointer: int) -> Allocation | None:
         attribute.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
     ]
     kind, ordinal, start, size = map(int, call("cuPointerGetAttributes", len(wanted), wanted, pointer))
-    return Allocation(kind == _HOST_MEMORY, ordinal, start, start + size) if kind else None
+    return Allocation(kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST, ordinal, start, start + size) if kind else None

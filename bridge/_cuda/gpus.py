@@ -10,10 +10,9 @@ from contextlib import contextmanager, suppress
 from jaxbridge import _core
 from jaxbridge._base.backend import Backend, ProtocolBackend
 from jaxbridge._base.errors import BridgeCaptureError, BridgeError
+from jaxbridge._cuda import cuda_h as cu
 from jaxbridge._cuda import driver
 from jaxbridge._jax import devices, internals
-
-_NON_BLOCKING, _DISABLE_TIMING = 1, 2
 
 _lock = threading.Lock()
 # By JAX device, because a client that replaces a cleared one has streams of its own.
@@ -27,7 +26,7 @@ def gpu(ordinal: int) -> _core.Gpu:
             addresses = driver.addresses(_core.DRIVER_FUNCTIONS)
             context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", ordinal))
             find_stream = functools.partial(internals.xla_stream, device)
-            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, find_stream, new_stream)
+            _gpus[device] = _core.Gpu(ordinal, int(context), addresses, cu, find_stream, new_stream)
             if len(_gpus) == 1:
                 _core.gpus_started.append(_gpus[device])
                 gc.callbacks.append(_gpus[device].relax_collection)
@@ -39,7 +38,7 @@ def gpus_in_use() -> list[_core.Gpu]:
 
 
 def new_stream() -> int:
-    return int(driver.call("cuStreamCreate", _NON_BLOCKING))
+    return int(driver.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 @contextmanager
@@ -123,7 +122,7 @@ class Event:
     _event: object = None
 
     def __init__(self, stream: int) -> None:
-        self._event = driver.call("cuEventCreate", _DISABLE_TIMING)
+        self._event = driver.call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         driver.call("cuEventRecord", self._event, stream)
 
     def done(self) -> bool:

@@ -14,7 +14,8 @@ from jaxbridge import _core
 from jaxbridge._base.backend import Backend, call_hook
 from jaxbridge._base.errors import BridgeDriverError, quoted
 from jaxbridge._core import FULL_ALIGNMENT, Buffer
-from jaxbridge._cuda.driver import RELAXED, call_raw
+from jaxbridge._cuda import cuda_h as cu
+from jaxbridge._cuda.driver import call_raw
 from jaxbridge._cuda.fill import POISON, fill_bytes
 from jaxbridge._recording import captured_graph, cuda_graph, relocation
 from jaxbridge._recording.errors import NotReplayableError
@@ -129,7 +130,7 @@ class _TestBuffers:
     def capture(self) -> CapturedGraph:
         graph = c_uint64()
         with self._pool.use():
-            call_raw("cuStreamBeginCapture", self._stream, RELAXED)
+            call_raw("cuStreamBeginCapture", self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 self._runner.run_in_scope(self._inputs, self._outputs)
             finally:

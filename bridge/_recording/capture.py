@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 from jaxbridge import _core
+from jaxbridge._cuda import cuda_h as cu
 from jaxbridge._cuda import driver, gpus
 from jaxbridge._cuda.driver import call_raw
 from jaxbridge._jax import command_buffers, internals
@@ -23,8 +24,6 @@ from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._runtime import allocators
 
 _MARKER = "jaxbridge_capture_marker"
-_RELEASE_THRESHOLD = 4
-_CAPTURE_ERRORS = range(900, 909)
 _ATTEMPTS, _TIMEOUT_SECONDS = 3, 30
 
 # The marker serves one capture at a time.
@@ -61,9 +60,10 @@ class CaptureSession:
         self._gpu, self._is_stuck = gpu, False
         # A new client sets how much the driver's pool keeps, which is the user's to choose.
         pool, kept = int(driver.call("cuDeviceGetDefaultMemPool", gpu.ordinal)), c_uint64()
-        call_raw("cuMemPoolGetAttribute", pool, _RELEASE_THRESHOLD, byref(kept))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call_raw("cuMemPoolGetAttribute", pool, threshold, byref(kept))
         self._device = internals.private_gpu(gpu.ordinal)
-        call_raw("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(kept))
+        call_raw("cuMemPoolSetAttribute", pool, threshold, byref(kept))
         self.empty_carrier = functools.cache(self._compile_carrier)
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None]]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="jaxbridge-recorder", daemon=True).start()
@@ -143,7 +143,12 @@ class CaptureSession:
             status, graph = capture.disarm()
         if graph and (status or failure):
             cuda_graph.destroy(graph)
-        if status in _CAPTURE_ERRORS:
+        # The driver's errors about captures have consecutive numbers.
+        first, last = (
+            cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
+        )
+        if first <= status <= last:
             raise _InterruptedError(status)
         if failure is not None:
             raise failure

@@ -6,58 +6,31 @@ import functools
 import graphlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_int, c_size_t, c_uint
+from ctypes import byref, c_int, c_size_t
 from ctypes import c_uint64 as Handle
 from typing import Any
 
 from jaxbridge._base.errors import BridgeDriverError
+from jaxbridge._cuda import cuda_h as cu
 from jaxbridge._cuda import driver
 from jaxbridge._cuda.driver import call_raw
 from jaxbridge._recording import kernels, relocation
-from jaxbridge._recording.cuda_graph import AttributeValue, KernelParams, parameters_of
+from jaxbridge._recording.cuda_graph import GEOMETRY, parameters_of
 from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._recording.graph import Edge, Graph, Kernel
 from jaxbridge._recording.relocation import AddressKind, KindOf, Span
 
-_KERNEL, _COPY, _FILL, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 5, 10, 11
-_DEVICE_MEMORY, _UNIFIED_MEMORY = 2, 4
-_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
-_INVALID_VALUE, _NOT_SUPPORTED = 1, 801
-# Cooperative, cluster dimension and cluster scheduling policy, with their sizes. The others are only hints.
-_LAUNCH_ATTRIBUTES = {2: 4, 4: 12, 5: 4}
+
+def _params(query: str, node: int, struct: Any) -> Any:
+    params = struct()
+    call_raw(query, node, params.getPtr())
+    return params
 
 
-class _CopySide(ctypes.Structure):
-    _fields_ = (
-        *((name, c_size_t) for name in ("x", "y", "z", "level")),
-        ("memory", c_int),
-        *((name, c_size_t) for name in ("host", "device", "array", "reserved", "pitch", "height")),
-    )
-
-
-class _CopyParams(ctypes.Structure):
-    _fields_ = (("source", _CopySide), ("to", _CopySide), ("nbytes", c_size_t), ("rows", c_size_t), ("depth", c_size_t))
-
-
-class _FillParams(ctypes.Structure):
-    _fields_ = (
-        ("to", Handle),
-        ("pitch", c_size_t),
-        ("value", c_uint),
-        ("itemsize", c_uint),
-        ("count", c_size_t),
-        ("rows", c_size_t),
-    )
-
-
-class _AllocateParams(ctypes.Structure):
-    _fields_ = (("pool_and_access", Handle * 13), ("nbytes", c_size_t), ("address", Handle))
-
-
-def _get(query: str, node: int, kind: Any) -> Any:
-    value = kind()
-    call_raw(query, node, byref(value))
-    return value
+def _type_of(node: int) -> int:
+    kind = c_int()
+    call_raw("cuGraphNodeGetType", node, byref(kind))
+    return kind.value
 
 
 def _host_memory() -> Callable[[int], bool]:
@@ -101,12 +74,17 @@ def read(graph: int) -> tuple[Graph, list[Span]]:
     edges, workspaces, is_on_host = [], [], _host_memory()
     # What waiting for each node comes to, once the nodes that launch nothing are gone.
     stands_for: dict[int, list[int]] = {}
+    kinds = cu.CUgraphNodeType
     for node in order.static_order():
-        kind = _get("cuGraphNodeGetType", node, c_int).value
+        kind = _type_of(node)
         after = {index: data for first, data in before[node] for index in stands_for[first]}
-        if kind in (_EMPTY, _ALLOCATE, _FREE):
+        if kind in (
+            kinds.CU_GRAPH_NODE_TYPE_EMPTY,
+            kinds.CU_GRAPH_NODE_TYPE_MEM_ALLOC,
+            kinds.CU_GRAPH_NODE_TYPE_MEM_FREE,
+        ):
             stands_for[node] = list(after)
-            if kind == _ALLOCATE:
+            if kind == kinds.CU_GRAPH_NODE_TYPE_MEM_ALLOC:
                 workspaces.append(_allocation(node))
         else:
             stands_for[node] = [len(launches)]
@@ -122,14 +100,14 @@ def allocations_between(earlier: Sequence[int], last: Sequence[int]) -> list[Spa
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += _listed("cuGraphNodeGetDependencies", node, columns=2)[0]
-            if _get("cuGraphNodeGetType", node, c_int).value == _ALLOCATE:
+            if _type_of(node) == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_ALLOC:
                 spans.append(_allocation(node))
     return spans
 
 
 def _allocation(node: int) -> Span:
-    params = _get("cuGraphMemAllocNodeGetParams", node, _AllocateParams)
-    return Span(params.address, params.nbytes)
+    params = _params("cuGraphMemAllocNodeGetParams", node, cu.CUDA_MEM_ALLOC_NODE_PARAMS)
+    return Span(int(params.dptr), params.bytesize)
 
 
 def _listed(query: str, graph: int, columns: int) -> list[list[int]]:
@@ -142,53 +120,67 @@ def _listed(query: str, graph: int, columns: int) -> list[list[int]]:
 
 
 def _as_kernel(node: int, kind: int, is_on_host: Callable[[int], bool]) -> Kernel:
-    if kind == _KERNEL:
-        return _read_kernel(node)
-    if kind == _FILL:
-        fill = _get("cuGraphMemsetNodeGetParams", node, _FillParams)
-        element = fill.value.to_bytes(4, "little")[: fill.itemsize]
-        return kernels.fill_rows(fill.to, element, fill.count * fill.itemsize, fill.rows, fill.pitch)
-    if kind != _COPY:
-        raise NotReplayableError(f"it gives the GPU something other than kernels and copies (graph node type {kind})")
-    copy = _get("cuGraphMemcpyNodeGetParams", node, _CopyParams)
-    sides = copy.to, copy.source
-    if any(side.memory not in (_DEVICE_MEMORY, _UNIFIED_MEMORY) or is_on_host(side.device) for side in sides):
+    match kind:
+        case cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+            return _read_kernel(node)
+        case cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET:
+            fill = _params("cuGraphMemsetNodeGetParams", node, cu.CUDA_MEMSET_NODE_PARAMS)
+            element = fill.value.to_bytes(4, "little")[: fill.elementSize]
+            return kernels.fill_rows(int(fill.dst), element, fill.width * fill.elementSize, fill.height, fill.pitch)
+        case cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+            return _read_copy(node, is_on_host)
+    raise NotReplayableError(f"it gives the GPU something other than kernels and copies (graph node type {kind})")
+
+
+def _read_copy(node: int, is_on_host: Callable[[int], bool]) -> Kernel:
+    copy = _params("cuGraphMemcpyNodeGetParams", node, cu.CUDA_MEMCPY3D)
+    to, source = int(copy.dstDevice), int(copy.srcDevice)
+    on_device = {cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED}
+    if not {copy.dstMemoryType, copy.srcMemoryType} <= on_device or is_on_host(to) or is_on_host(source):
         raise NotReplayableError("it copies to or from the host")
-    if copy.depth != 1 or any(side.z for side in sides):
+    if copy.Depth != 1 or copy.dstZ or copy.srcZ:
         raise NotReplayableError("it makes a three-dimensional copy")
-    to, start = (side.device + side.y * side.pitch + side.x for side in sides)
-    return kernels.copy_rows(to, start, copy.nbytes, copy.rows, (copy.to.pitch, copy.source.pitch))
+    to += copy.dstY * copy.dstPitch + copy.dstXInBytes
+    source += copy.srcY * copy.srcPitch + copy.srcXInBytes
+    return kernels.copy_rows(to, source, copy.WidthInBytes, copy.Height, (copy.dstPitch, copy.srcPitch))
 
 
 def _read_kernel(node: int) -> Kernel:
-    params = _get("cuGraphKernelNodeGetParams", node, KernelParams)
-    places = list(parameters_of(params.function))
+    params = _params("cuGraphKernelNodeGetParams", node, cu.CUDA_KERNEL_NODE_PARAMS)
+    function, geometry = int(params.func), tuple(getattr(params, field) for field in GEOMETRY)
+    places = list(parameters_of(function))
     arguments = bytearray(max(map(sum, places), default=0))
     for (offset, size), address in zip(places, _argument_addresses(params, places), strict=True):
         arguments[offset : offset + size] = ctypes.string_at(address, size)
     offsets, attributes = tuple(offset for offset, _ in places), tuple(_launch_attributes(node))
-    return Kernel(params.function, tuple(params.geometry), offsets, bytes(arguments), attributes=attributes)
+    return Kernel(function, geometry, offsets, bytes(arguments), attributes=attributes)
 
 
-def _argument_addresses(params: KernelParams, places: Sequence[tuple[int, int]]) -> list[int]:
+def _argument_addresses(params: Any, places: Sequence[tuple[int, int]]) -> list[int]:
     """A launch gives either a table of them, or one buffer among its extra options, as some of cuBLAS's do."""
-    if params.arguments or not places:
-        return [params.arguments[index] for index in range(len(places))]
+    if params.kernelParams or not places:
+        return ctypes.cast(params.kernelParams, ctypes.POINTER(Handle))[: len(places)]
     options, extra = dict[int, int](), ctypes.cast(params.extra, ctypes.POINTER(Handle))
     for at in itertools.takewhile(lambda at: extra and extra[at], itertools.count(0, 2)):
         options[extra[at]] = extra[at + 1]
-    is_known = options.keys() == {_BUFFER_POINTER, _BUFFER_SIZE}
-    if not is_known or c_size_t.from_address(options[_BUFFER_SIZE]).value < max(map(sum, places)):
+    pointer, size = cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT
+    if options.keys() != {pointer, size} or c_size_t.from_address(options[size]).value < max(map(sum, places)):
         raise NotReplayableError("a kernel's arguments are packed in a way that jaxbridge cannot read")
-    return [options[_BUFFER_POINTER] + offset for offset, _ in places]
+    return [options[pointer] + offset for offset, _ in places]
 
 
 def _launch_attributes(node: int) -> Iterator[tuple[int, bytes]]:
-    for attribute, size in _LAUNCH_ATTRIBUTES.items():
-        value = AttributeValue()
-        status = driver.raw_function("cuGraphKernelNodeGetAttribute")(Handle(node), attribute, byref(value))
+    """Those that are set, each with the bytes of its member of the union. The ones left out are only hints."""
+    names, results = cu.CUlaunchAttributeID, cu.CUresult
+    for attribute, ints in [
+        (names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1),
+        (names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 3),
+        (names.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE, 1),
+    ]:
+        value, query = cu.CUkernelNodeAttrValue(), driver.raw_function("cuGraphKernelNodeGetAttribute")
+        status = query(Handle(node), c_int(attribute), Handle(value.getPtr()))
         # A GPU without clusters may refuse the question.
-        if status not in (0, _INVALID_VALUE, _NOT_SUPPORTED):
+        if status not in (0, results.CUDA_ERROR_INVALID_VALUE, results.CUDA_ERROR_NOT_SUPPORTED):
             raise BridgeDriverError(f"cuGraphKernelNodeGetAttribute failed with error {status}.")
-        if any(value.raw[:size]):
-            yield attribute, value.raw[:size]
+        if any(found := ctypes.string_at(value.getPtr(), ints * ctypes.sizeof(c_int))):
+            yield int(attribute), found

@@ -1,56 +1,26 @@
-"""CUDA graphs: loading kernels, and building a graph from a scheduled tree.
-
-These calls go through ctypes, at a fixed version of the driver's interface: cuda-bindings 12 and 13 give the same
-names different arguments. The graph's GPU must be current throughout.
-"""
+"""CUDA graphs: loading kernels, and building a graph from a scheduled tree. Its GPU must be current throughout."""
 
 import ctypes
 import functools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_int, c_size_t, c_uint
+from ctypes import byref, c_int, c_size_t
 from ctypes import c_uint64 as Handle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbridge import _core
 from jaxbridge._base.errors import BridgeCaptureError, BridgeDriverError
+from jaxbridge._cuda import cuda_h as cu
 from jaxbridge._cuda import driver, ptx
 from jaxbridge._cuda.driver import call_raw
 from jaxbridge._recording import kernels
 from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._recording.graph import Captured, Code, Conditional, Graph, Kernel, Node
 
-_CONDITIONAL, _WHILE, _SWITCH = 13, 1, 2
-_SET_DEPENDENCIES, _INVALID_VALUE, _CAPTURING = 1, 1, 1
-_STATIC_SHARED_BYTES, _DYNAMIC_SHARED_LIMIT, _DEVICE_SHARED_LIMIT = 1, 8, 97
-_MAJOR_CAPABILITY, _HOPPER = 75, 9
-# As CUgraphEdgeData: from a kernel's programmatic port, and of the programmatic type.
-_PROGRAMMATIC_EDGE = 1 | 1 << 16
-AttributeValue = ctypes.c_char * 64
-
-
-class KernelParams(ctypes.Structure):
-    _fields_ = (
-        ("function", Handle),
-        ("geometry", c_uint * 7),
-        ("arguments", ctypes.POINTER(Handle)),
-        ("extra", Handle),
-        ("kernel", Handle),
-        ("context", Handle),
-    )
-
-
-class ConditionalParams(ctypes.Structure):
-    _fields_ = (
-        ("node_type", c_int * 4),
-        ("handle", Handle),
-        ("type", c_int),
-        ("size", c_uint),
-        ("bodies", ctypes.POINTER(Handle)),
-        ("context", Handle),
-        ("reserved", Handle * 26),
-    )
+_HOPPER = 9
+# The fields of CUDA_KERNEL_NODE_PARAMS that a kernel's `geometry` lists.
+GEOMETRY = ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes")
 
 
 def _made(call: str, *args: object) -> int:
@@ -71,7 +41,7 @@ def parameters_of(function: int) -> Iterator[tuple[int, int]]:
         yield offset.value, size.value
         index += 1
     # This is how the driver says that there are no more.
-    if status != _INVALID_VALUE or not function:
+    if status != cu.CUresult.CUDA_ERROR_INVALID_VALUE or not function:
         raise BridgeDriverError(f"cuFuncGetParamInfo failed with error {status}.")
 
 
@@ -87,7 +57,7 @@ def _own_module(gpu: _core.Gpu, image: bytes) -> object:
 
 @functools.cache
 def is_hopper(gpu: _core.Gpu) -> bool:
-    return _device_attribute(gpu, _MAJOR_CAPABILITY) == _HOPPER
+    return _device_attribute(gpu, cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == _HOPPER
 
 
 class Functions:
@@ -120,14 +90,27 @@ class Functions:
             self._handles[code] = handle
         return self._handles[code]
 
+    def node_params(self, kernel: Kernel) -> Any:
+        """Its CUDA_KERNEL_NODE_PARAMS, without the arguments."""
+        params = cu.CUDA_KERNEL_NODE_PARAMS()
+        params.func = self.of(kernel)
+        for field, value in zip(GEOMETRY, kernel.geometry, strict=True):
+            setattr(params, field, value)
+        return params
+
     def allow_shared_memory(self, kernel: Kernel) -> None:
         """A function's limit is for the whole process, and a library may have lowered it for a smaller launch."""
         function, needed = self.of(kernel), kernel.geometry[-1]
-        if needed and _attribute("cuFuncGetAttribute", _DYNAMIC_SHARED_LIMIT, function) < needed:
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if needed and _attribute("cuFuncGetAttribute", limit, function) < needed:
             # The highest limit cannot get in the way of a larger launch of the library's own.
-            highest = _device_attribute(self.gpu, _DEVICE_SHARED_LIMIT)
-            static = _attribute("cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
-            call_raw("cuFuncSetAttribute", function, _DYNAMIC_SHARED_LIMIT, highest - static)
+            highest = _device_attribute(
+                self.gpu, cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+            )
+            static = _attribute(
+                "cuFuncGetAttribute", cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+            )
+            call_raw("cuFuncSetAttribute", function, limit, highest - static)
 
     def unload(self) -> None:
         while self._modules:
@@ -186,11 +169,13 @@ class Builder:
         context = _made("cuCtxGetCurrent")
         handle = _made("cuGraphConditionalHandleCreate", into, context, 0, 0)
         test = Handle(self._add_kernel(node.test, into, before, handle))
-        kind = _WHILE if node.is_loop else _SWITCH
-        params = ConditionalParams((_CONDITIONAL,), handle, kind, len(node.bodies), None, context)
-        added = _made("cuGraphAddNode", into, byref(test), 0, 1, byref(params))
-        for body, graph in zip(node.bodies, params.bodies[: len(node.bodies)], strict=True):
-            self.build(body, graph, (), handle)
+        params, kinds = cu.CUgraphNodeParams(), cu.CUgraphConditionalNodeType
+        params.type, conditional = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL, params.conditional
+        conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if node.is_loop else kinds.CU_GRAPH_COND_TYPE_SWITCH
+        conditional.handle, conditional.size, conditional.ctx = handle, len(node.bodies), context
+        added = _made("cuGraphAddNode", into, byref(test), 0, 1, params.getPtr())
+        for body, graph in zip(node.bodies, conditional.phGraph_out, strict=True):
+            self.build(body, int(graph), (), handle)
         return [added]
 
     def _add_kernel(self, kernel: Kernel, into: int, before: dict[int, int], condition: int) -> int:
@@ -199,21 +184,19 @@ class Builder:
             struct.pack_into("<Q", arguments, 0, condition)
         block = ctypes.create_string_buffer(bytes(arguments))
         table = (Handle * len(kernel.offsets))(*(ctypes.addressof(block) + offset for offset in kernel.offsets))
-        params = KernelParams(self._functions.of(kernel), kernel.geometry, table)
+        params = self._functions.node_params(kernel)
+        params.kernelParams = ctypes.addressof(table)
         self._functions.allow_shared_memory(kernel)
         before = self._with_programmatic_edges(kernel, before)
         plain = [node for node, data in before.items() if not data]
-        node = _made("cuGraphAddKernelNode", into, (Handle * len(plain))(*plain), len(plain), byref(params))
+        node = _made("cuGraphAddKernelNode", into, (Handle * len(plain))(*plain), len(plain), params.getPtr())
         for earlier, data in before.items():
             if data:
                 call_raw("cuGraphAddDependencies", into, *(byref(Handle(word)) for word in (earlier, node, data)), 1)
-        for attribute, value in kernel.attributes:
-            call_raw(
-                "cuGraphKernelNodeSetAttribute",
-                node,
-                attribute,
-                AttributeValue.from_buffer_copy(value.ljust(64, b"\0")),
-            )
+        for attribute, member in kernel.attributes:
+            value = cu.CUkernelNodeAttrValue()
+            ctypes.memmove(value.getPtr(), member, len(member))
+            call_raw("cuGraphKernelNodeSetAttribute", node, attribute, value.getPtr())
         self.kernel_nodes.append(KernelNode(node, condition if kernel.sets_condition else 0))
         if not kernel.attributes:
             self._plain_kernels.add(node)
@@ -222,8 +205,17 @@ class Builder:
     def _with_programmatic_edges(self, kernel: Kernel, before: dict[int, int]) -> dict[int, int]:
         """Such an edge hides part of a kernel's launch behind the end of the one before."""
         if kernel.waits_first and is_hopper(self._functions.gpu) and self._plain_kernels.issuperset(before):
-            return {node: data or _PROGRAMMATIC_EDGE for node, data in before.items()}
+            return {node: data or _programmatic_edge() for node, data in before.items()}
         return before
+
+
+@functools.cache
+def _programmatic_edge() -> int:
+    """A CUgraphEdgeData, as the word that an `Edge` holds."""
+    data = cu.CUgraphEdgeData()
+    data.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    data.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    return Handle.from_address(data.getPtr()).value
 
 
 def instantiate(graph: Graph, builder: Builder) -> tuple[int, int]:
@@ -256,7 +248,7 @@ class CaptureState(NamedTuple):
 def capture_state(stream: int) -> CaptureState:
     status, count, graph, last, edges = c_int(), c_size_t(), Handle(), ctypes.POINTER(Handle)(), Handle()
     call_raw("cuStreamGetCaptureInfo", stream, byref(status), 0, byref(graph), byref(last), byref(edges), byref(count))
-    if status.value != _CAPTURING:
+    if status.value != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         raise BridgeCaptureError(
             "The stream's capture has been spoiled. If its mode is global, record the function first, with explain."
         )
@@ -266,9 +258,10 @@ def capture_state(stream: int) -> CaptureState:
 def append_to_capture(stream: int, graph: Graph, builder: Builder, owner: object) -> None:
     """Add a graph to what a stream is capturing, which then keeps `owner` alive."""
     outer, earlier = capture_state(stream)
-    # A user object slows each launch, so our own graphs do without. The last argument of each call says: run the
-    # destructor on any thread; take over our reference.
-    user_object = _made("cuUserObjectCreate", *_core.hold_for_driver(owner), 1, 1)
-    call_raw("cuGraphRetainUserObject", outer, user_object, 1, 1)
+    # A user object slows each launch, so our own graphs do without.
+    on_any_thread = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+    user_object = _made("cuUserObjectCreate", *_core.hold_for_driver(owner), 1, on_any_thread)
+    call_raw("cuGraphRetainUserObject", outer, user_object, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
     last = builder.build(graph, outer, earlier)
-    call_raw("cuStreamUpdateCaptureDependencies", stream, (Handle * len(last))(*last), 0, len(last), _SET_DEPENDENCIES)
+    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    call_raw("cuStreamUpdateCaptureDependencies", stream, (Handle * len(last))(*last), 0, len(last), replace)

@@ -215,9 +215,7 @@ class Template:
             places = [(self._places.get(region), at, addend) for at, region, addend in kernel.relocations]
             patches = [(at, place[0], place[1] + addend) for place, at, addend in places if place is not None]
             arguments = bytes(cuda_graph.arguments_at(kernel, blank))
-            return _core.KernelPatches(
-                resources.functions.of(kernel), kernel.geometry, kernel.offsets, arguments, patches
-            )
+            return _core.KernelPatches(resources.functions.node_params(kernel), kernel.offsets, arguments, patches)
 
         def allow_shared_memory() -> None:
             for kernel in self.kernels:

@@ -17,6 +17,7 @@ from jaxbridge._base import settings
 from jaxbridge._base.backend import HOST, Backend, Shape, hook_failure
 from jaxbridge._base.errors import BridgeError
 from jaxbridge._core import Buffer
+from jaxbridge._cuda import cuda_h as cu
 from jaxbridge._cuda import driver, gpus
 from jaxbridge._jax import devices
 from jaxbridge._runtime import jax_ops
@@ -24,13 +25,6 @@ from jaxbridge._staging import pool
 from jaxbridge._staging.pool import Allocator, Block
 
 _LARGEST_DEFAULT_LIMIT = 8 << 30
-_PORTABLE, _ATTACH_GLOBAL = 1, 1
-# For each kind: the call that allocates it, its flags, and the call that frees it.
-_DRIVER_CALLS = {
-    "pinned": ("cuMemHostAlloc", (_PORTABLE,), "cuMemFreeHost"),
-    "device": ("cuMemAlloc", (), "cuMemFree"),
-    "managed": ("cuMemAllocManaged", (_ATTACH_GLOBAL,), "cuMemFree"),
-}
 BYTE = np.dtype(np.uint8)
 _PAGE_WORDS = 1024
 _UPLOAD_LIMIT = 32 << 20
@@ -45,7 +39,11 @@ class DriverMemory:
     pointer = 0
 
     def __init__(self, kind: str, nbytes: int, gpu: _core.Gpu) -> None:
-        allocate, flags, self._free = _DRIVER_CALLS[kind]
+        allocate, flags, self._free = {
+            "pinned": ("cuMemHostAlloc", [cu.CU_MEMHOSTALLOC_PORTABLE], "cuMemFreeHost"),
+            "device": ("cuMemAlloc", [], "cuMemFree"),
+            "managed": ("cuMemAllocManaged", [cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL], "cuMemFree"),
+        }[kind]
         self._gpu = gpu
         with gpus.entered(gpu), driver.relaxed():
             self.pointer = int(driver.call(allocate, max(nbytes, 1), *flags))

@@ -23,7 +23,7 @@ from simulated_recording import install_replay
 
 import jaxbridge as jb
 from jaxbridge import _core
-from jaxbridge._cuda import gpus
+from jaxbridge._cuda import cuda_h, gpus
 from jaxbridge._jax import devices, internals
 from jaxbridge._program import compilation
 from jaxbridge._runtime import allocators, jax_ops, startup
@@ -31,7 +31,6 @@ from jaxbridge._runtime import allocators, jax_ops, startup
 XLA, OWN, LEGACY = 900, 77, 1
 # A second context on the first GPU, and the name that its legacy stream has among the driver's streams.
 GREEN, GREEN_LEGACY = 50, 51
-_POINTER_ATTRIBUTES = ["MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE", "CONTEXT"]
 Word, Out, IntOut = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t), ctypes.POINTER(ctypes.c_int)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -39,9 +38,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Driver(Graphs):
-    """What jaxbridge uses of cuda-bindings' driver module. `failing` maps a function's name to its status."""
-
-    CUpointer_attribute = types.SimpleNamespace(**{f"CU_POINTER_ATTRIBUTE_{n}": n for n in _POINTER_ATTRIBUTES})
+    """The functions that jaxbridge uses of cuda-bindings. `failing` maps a function's name to its status."""
 
     def __init__(self):
         super().__init__()
@@ -193,7 +190,8 @@ class Driver(Graphs):
 
     def _cuPointerGetAttributes(self, count, attributes, address):
         found = self._find(address)
-        return 0, [bool(found)] if attributes == ["CONTEXT"] else found or [0] * 4
+        asks_context = attributes == [cuda_h.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT]
+        return 0, [bool(found)] if asks_context else found or [0] * 4
 
     def _cuModuleLoadData(self, source):
         return 0, next((width for width in (1, 2, 4, 8) if f"st.u{8 * width} ".encode() in source), 0)

@@ -13,7 +13,7 @@ import threading
 import types
 from ctypes import c_int, c_uint8, c_uint32, c_uint64
 
-from jaxbridge._recording import captured_graph, cuda_graph
+from jaxbridge._cuda import cuda_h as cu
 
 # The functions that are called through their addresses, with how many arguments each takes.
 SIGNATURES = {
@@ -92,8 +92,6 @@ class Capture:
 class Graphs:
     """A graph maps each node to its function or its bodies, and to the nodes that it follows."""
 
-    CUstreamCaptureMode = int
-
     def __init__(self):
         self.graphs, self.instances, self.captures, self.kernels, self.conditions = {}, {}, {}, {}, {}
         self._numbers, self._latest, self._bodies, self._order = itertools.count(5000), {}, {}, random.Random(0)
@@ -156,12 +154,12 @@ class Graphs:
 
     def _read(self, params):
         """None if the driver would refuse it."""
-        params = cuda_graph.KernelParams.from_address(params)
-        if params.geometry[6] > self.shared_limits.get(params.function, 0):
+        params = cu.CUDA_KERNEL_NODE_PARAMS(params)
+        if params.sharedMemBytes > self.shared_limits.get(function := int(params.func), 0):
             return None
-        sizes = self.kernels[params.function].sizes
-        arguments = b"".join(ctypes.string_at(params.arguments[index], size) for index, size in enumerate(sizes))
-        return params.function, arguments, params.geometry[1]
+        sizes = self.kernels[function].sizes
+        arguments = b"".join(map(ctypes.string_at, _words(params.kernelParams, len(sizes)), sizes))
+        return function, arguments, params.gridDimY
 
     def _run(self, graph, launches):
         waiting = dict(graph)
@@ -258,11 +256,17 @@ class Graphs:
         _put(out, handle)
 
     def _cuGraphAddNode(self, out, graph, after, data, count, params):
-        params = cuda_graph.ConditionalParams.from_address(params)
+        params = cu.CUgraphNodeParams(params).conditional
         bodies = {next(self._numbers): {} for _ in range(params.size)}
         self._bodies |= bodies
-        params.bodies = handles = (c_uint64 * params.size)(*bodies)
-        fields = {"handle": params.handle, "is_loop": params.type == 1, "bodies": [*bodies.values()], "kept": handles}
+        # Only the driver can set phGraph_out.
+        _put(params.getPtr() + 16, ctypes.addressof(handles := (c_uint64 * params.size)(*bodies)))
+        fields = {
+            "handle": int(params.handle),
+            "is_loop": params.type == 1,
+            "bodies": [*bodies.values()],
+            "kept": handles,
+        }
         return self._add(out, graph, after, count, **fields)
 
     def _cuGraphInstantiateWithFlags(self, out, graph, flags):
@@ -310,8 +314,8 @@ class Graphs:
         c_int.from_address(out).value = 10
 
     def _cuGraphMemAllocNodeGetParams(self, node, out):
-        params = captured_graph._AllocateParams.from_address(out)
-        params.address, params.nbytes, _ = self.captures[self._capturing].allocations[node]
+        params = cu.CUDA_MEM_ALLOC_NODE_PARAMS(out)
+        params.dptr, params.bytesize, _ = self.captures[self._capturing].allocations[node]
 
     def _cuUserObjectCreate(self, out, owner, release, count, flags):
         self._user_object = owner, release

@@ -11,6 +11,7 @@ from libraries import PLUGIN_BACKEND
 
 import jaxbridge as jb
 from jaxbridge import _core
+from jaxbridge._cuda import cuda_h
 from jaxbridge._jax import internals
 from jaxbridge._runtime import startup
 
@@ -49,7 +50,7 @@ class Driver:
 
     def gpu(self, ordinal=0, xla=XLA):
         addresses = {name: ctypes.cast(fn, ctypes.c_void_p).value for name, fn in self._functions.items()}
-        return _core.Gpu(ordinal, CONTEXT, addresses, lambda: xla, lambda: 901)
+        return _core.Gpu(ordinal, CONTEXT, addresses, cuda_h, lambda: xla, lambda: 901)
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 # The driver calls that every route makes: entering a GPU's primary context, and ordering two of its streams.
 
 cdef enum:
+    # DLPack and the CUDA array interface name the default streams by CUDA's handles.
     LEGACY_STREAM = 1
-    EVENT_DISABLE_TIMING = 2
-    CAPTURE_RELAXED = 2
-    # A query of the legacy stream gives this while a blocking stream is capturing.
-    ERROR_CAPTURE_IMPLICIT = 906
+    PER_THREAD_STREAM = 2
+
+# The first Context takes these from cuda-bindings, since the core builds without CUDA's headers.
+cdef int EVENT_DISABLE_TIMING, CAPTURE_RELAXED, ERROR_CAPTURE_IMPLICIT
 
 # Any one of these can set a thread's capture mode.
 gpus_started = []
@@ -47,7 +48,7 @@ cdef int check(int status) except -1:
 
 
 cdef class Context:
-    """One GPU's primary context. `addresses` are those of DRIVER_FUNCTIONS."""
+    """One GPU's primary context. `addresses` are those of DRIVER_FUNCTIONS, and `cu` has CUDA's enums."""
     cdef readonly int ordinal
     cdef Driver driver
     cdef uintptr_t context
@@ -56,7 +57,11 @@ cdef class Context:
     # The callback may be added in the middle of a collection.
     cdef bint is_collecting
 
-    def __init__(self, int ordinal, uintptr_t context, addresses):
+    def __init__(self, int ordinal, uintptr_t context, addresses, cu):
+        global EVENT_DISABLE_TIMING, CAPTURE_RELAXED, ERROR_CAPTURE_IMPLICIT
+        EVENT_DISABLE_TIMING = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        CAPTURE_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ERROR_CAPTURE_IMPLICIT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
         self.ordinal, self.context, self.spare_events = ordinal, context, []
         self.bind(addresses)
 
@@ -136,6 +141,7 @@ cdef class Context:
     cdef inline bint captures(self, uintptr_t stream) except -1:
         cdef int capturing = 0
         cdef int status = self.driver.is_capturing(stream, &capturing)
+        # A query of the legacy stream gives that error while a blocking stream is capturing.
         if status != ERROR_CAPTURE_IMPLICIT:
             check(status)
         return status != 0 or capturing != 0

@@ -12,7 +12,6 @@ cdef extern from *:
     long thread_serial()
 
 cdef enum:
-    PER_THREAD_STREAM = 2
     DEFERRED_LIMIT = 256
     DEFERRED_BYTES_LIMIT = 4 << 20
 
@@ -76,8 +75,8 @@ cdef class Gpu(Context):
     cdef dict deferred_frees
     cdef Stream recent_stream, own_stream
 
-    def __init__(self, int ordinal, uintptr_t context, addresses, find_xla_stream, new_stream):
-        Context.__init__(self, ordinal, context, addresses)
+    def __init__(self, int ordinal, uintptr_t context, addresses, cu, find_xla_stream, new_stream):
+        Context.__init__(self, ordinal, context, addresses, cu)
         self.find_xla_stream, self.new_stream = find_xla_stream, new_stream
         self.spare_staging, self.deferred_frees = [], {}
 

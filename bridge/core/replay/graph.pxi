@@ -10,21 +10,13 @@ cdef enum:
 
 STREAM_BLOCK, HOST_FLAG, CALL_BLOCK = STREAM_BLOCK_ENTRY, HOST_FLAG_ENTRY, CALL_BLOCK_ENTRY
 
-cdef struct KernelParams:
-    uintptr_t function
-    unsigned geometry[7]
-    void** arguments
-    void* extra
-    void* kernel
-    void* context
-
 cdef struct Patch:
     uint64_t* word
     Py_ssize_t entry
     int64_t addend
 
 cdef struct GraphDriver:
-    int (*set_params)(uintptr_t, uintptr_t, KernelParams*) noexcept nogil
+    int (*set_params)(uintptr_t, uintptr_t, uintptr_t) noexcept nogil
     int (*launch)(uintptr_t, uintptr_t) noexcept nogil
 
 # In the order of GraphDriver's fields.
@@ -34,25 +26,30 @@ GRAPH_FUNCTIONS = ("cuGraphExecKernelNodeSetParams", "cuGraphLaunch")
 @cython.final
 @cython.no_gc
 cdef class KernelPatches:
-    """A kernel's launch. Each patch is a position in its arguments, an entry of the address table, and an addend."""
-    cdef KernelParams params
+    """A kernel's launch. Each patch is a position in its arguments, an entry of the address table, and an addend.
+
+    `node_params` is its CUDA_KERNEL_NODE_PARAMS, which this points at the arguments.
+    """
+    cdef object node_params
+    cdef uintptr_t node_params_address
+    cdef void** argument_table
     cdef Patch* patches
     cdef Py_ssize_t count
     cdef bint follows_call
 
-    def __cinit__(self, uintptr_t function, geometry, offsets, bytes arguments, list patches):
+    def __cinit__(self, node_params, offsets, bytes arguments, list patches):
         cdef Py_ssize_t index, position, entry
         cdef int64_t addend
         # One block holds the patches, the table of arguments, and the arguments.
         self.patches = <Patch*>zeroed(len(patches) * sizeof(Patch) + len(offsets) * sizeof(void*) + len(arguments))
-        self.count, self.params.function = len(patches), function
-        self.params.arguments = <void**>(self.patches + self.count)
-        cdef char* block = <char*>(self.params.arguments + <Py_ssize_t>len(offsets))
+        self.count = len(patches)
+        self.argument_table = <void**>(self.patches + self.count)
+        node_params.kernelParams = <uintptr_t>self.argument_table
+        self.node_params, self.node_params_address = node_params, node_params.getPtr()
+        cdef char* block = <char*>(self.argument_table + <Py_ssize_t>len(offsets))
         memcpy(block, <char*>arguments, len(arguments))
-        for index in range(7):
-            self.params.geometry[index] = geometry[index]
         for index, position in enumerate(offsets):
-            self.params.arguments[index] = block + position
+            self.argument_table[index] = block + position
         for index, (position, entry, addend) in enumerate(patches):
             self.patches[index] = Patch(<uint64_t*>(block + position), entry, addend)
             self.follows_call |= entry >= CALL_BLOCK_ENTRY
@@ -205,8 +202,8 @@ cdef class Graph:
                 patch.word[0] = <uint64_t>table[patch.entry] + patch.addend
             if has_moved and kernel.count:
                 if instance.nodes[index].condition:
-                    (<uint64_t*>kernel.params.arguments[0])[0] = instance.nodes[index].condition
-                status = self.driver.set_params(instance.executable, instance.nodes[index].handle, &kernel.params)
+                    (<uint64_t*>kernel.argument_table[0])[0] = instance.nodes[index].condition
+                status = self.driver.set_params(instance.executable, instance.nodes[index].handle, kernel.node_params_address)
                 if status:
                     return status
         memcpy(instance.table, table, self.width * sizeof(int64_t))
