@@ -18,7 +18,7 @@ from jaxbridge._cuda.gpus import STAGING
 from jaxbridge._jax import devices
 from jaxbridge._jax.devices import nearest_location
 from jaxbridge._runtime import allocators
-from jaxbridge._transfer import copying, create, jax_arrays
+from jaxbridge._transfer import copying, create
 from jaxbridge._transfer.copying import BufferRef
 
 __all__ = ["check_backend"]
@@ -281,7 +281,7 @@ class _Suite:
             return NotImplemented
         # It must copy even what is contiguous, because that may be misaligned.
         array = self.array(_sample(4, 4))
-        jax_arrays.contiguous(array, _core.describe(array, self.backend), self.backend)
+        copying.contiguous(array, _core.describe(array, self.backend), self.backend)
         return None
 
     def check_replay(self) -> object:

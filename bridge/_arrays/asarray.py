@@ -19,7 +19,7 @@ from jaxbridge._program import gradients, trees
 from jaxbridge._program.arguments import read_array
 from jaxbridge._program.options import Options
 from jaxbridge._runtime import failures, jax_ops, pending, startup
-from jaxbridge._transfer import conversion, jax_arrays
+from jaxbridge._transfer import conversion
 
 _SUBJECT = "asarray: argument x"
 _KNOWN_LIMIT = 4096
@@ -149,5 +149,5 @@ def _keeping_gradient(
     wanted = devices.resolve(device, None if here == HOST else here)
     location = conversion.check_target(backend, here if wanted is None else devices.location_of(wanted), dtype)
     if location != here and copy is False:
-        raise jax_arrays.copy_refused(f"it is not on {devices.location_name(location)}")
+        raise conversion.copy_refused(f"it is not on {devices.location_name(location)}")
     return gradients.ask(backend, "copy", x, location) if copy or location != here else x

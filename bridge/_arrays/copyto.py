@@ -2,25 +2,19 @@
 
 import math
 import operator
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxbridge import _core
 from jaxbridge._base import dtypes
-from jaxbridge._base.backend import HOST, announce_write, call_hook
+from jaxbridge._base.backend import announce_write, call_hook
 from jaxbridge._base.errors import BridgeTypeError, BridgeValueError, error_context
 from jaxbridge._base.leaf_types import kind_of
-from jaxbridge._core import Buffer
-from jaxbridge._cuda.gpus import STAGING
 from jaxbridge._program import gradients
 from jaxbridge._program.arguments import read_array
-from jaxbridge._runtime import allocators, failures, pending, startup
-from jaxbridge._transfer import copying, hook_copy, sharded
+from jaxbridge._runtime import failures, pending, startup
+from jaxbridge._transfer import conversion, sharded
 from jaxbridge._transfer.copying import BufferRef
-from jaxbridge._transfer.jax_arrays import UNRESOLVED, readable
 
 
 def copyto(dst: object, src: Any, *, offset: int = 0) -> None:
@@ -48,7 +42,7 @@ def copyto(dst: object, src: Any, *, offset: int = 0) -> None:
     with error_context("copyto: argument dst"):
         announce_write(destination.backend, dst)
     if destination.buffer.size:
-        failures.attempt("copyto", lambda: fill(destination, src, source, start))
+        failures.attempt("copyto", lambda: conversion.fill(destination, src, source, start))
 
 
 def _copy_with_gradient(dst: object, src: object, offset: int) -> bool:
@@ -82,7 +76,7 @@ def writable(dst: object) -> BufferRef:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
     buffer = place.buffer
     if buffer.is_resolved:
-        raise BridgeValueError(f"{UNRESOLVED}. Pass a plain array.")
+        raise BridgeValueError(f"{conversion.UNRESOLVED}. Pass a plain array.")
     if buffer.readonly or dtypes.is_numpy_scalar(dst):
         raise BridgeValueError("it is read-only. Pass a writable array.")
     if buffer.is_broadcast():
@@ -101,60 +95,3 @@ def _checked_offset(offset: int, count: int, available: int) -> int:
             "Change the offset or the size of dst."
         )
     return start
-
-
-def fill(destination: BufferRef, src: Any, source: BufferRef | None, start: int) -> None:
-    """`source` is what `read_array` gives for `src`."""
-    buffer = destination.buffer
-    if source is not None and source.buffer.is_staged:
-        is_direct = (
-            buffer.device == HOST
-            and buffer.c_contiguous
-            and not buffer.is_staged
-            and buffer.dtype == source.buffer.dtype
-        )
-        allocator = allocators.pinned_allocator(source.backend, for_gpu=buffer.device != HOST)
-        host_side = buffer if is_direct else allocators.host_buffer(buffer.shape, source.buffer.dtype, allocator)
-        hook_copy.receive([hook_copy.Request("copyto: argument src", source, host_side, start)])
-        if is_direct:
-            return
-        parts = [(0, BufferRef(host_side, source.backend))]
-        start = 0
-    else:
-        parts = list(_jax_parts(src, start, buffer.size)) if source is None else [(0, source)]
-    if buffer.is_staged and len(parts) == 1:
-        hook_copy.send("copyto", destination, parts[0][1], start - parts[0][0])
-    elif buffer.is_staged or any(_core.overlaps(buffer, part.buffer) for _, part in parts):
-        bounce = BufferRef(_temporary(buffer), STAGING)
-        _copy_parts(bounce, parts, start)
-        if buffer.is_staged:
-            hook_copy.send("copyto", destination, bounce, is_private=True)
-        else:
-            copying.copy(destination, bounce)
-    else:
-        _copy_parts(destination, parts, start)
-
-
-def _copy_parts(destination: BufferRef, parts: list[tuple[int, BufferRef]], start: int) -> None:
-    """Each part is a run of the source, with the index of its first element."""
-    stop = start + destination.buffer.size
-    for first, part in parts:
-        low, high = max(first, start), min(first + part.buffer.size, stop)
-        copying.copy_range(destination, low - start, part, low - first, high - low)
-
-
-def _jax_parts(array: jax.Array, start: int, count: int) -> Iterator[tuple[int, BufferRef]]:
-    """The shards that hold a range, if each is a run of the elements. Otherwise the whole, gathered."""
-    shards = {0: array}
-    if sharded.is_spread(array) and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:
-        row = math.prod(array.shape[1:])
-        shards = {(s.index[0].start or 0) * row if s.index else 0: s.data for s in array.addressable_shards}
-    for first, shard in shards.items():
-        if first < start + count and start < first + shard.size:
-            yield first, readable(shard)
-
-
-def _temporary(like: Buffer) -> Buffer:
-    if like.device == HOST:
-        return allocators.host_buffer(like.shape, like.dtype, None)
-    return allocators.scratch(like.shape, like.dtype, like.device, STAGING)

@@ -12,8 +12,8 @@ from jaxbridge._jax import devices
 from jaxbridge._jax.devices import DeviceOption
 from jaxbridge._program.options import Options
 from jaxbridge._runtime import startup
-from jaxbridge._transfer import jax_arrays, protocols
-from jaxbridge._transfer.conversion import check_target, into_jax, share
+from jaxbridge._transfer import protocols
+from jaxbridge._transfer.conversion import check_target, convert, share, why_not_viewable
 from jaxbridge._transfer.copying import BufferRef
 
 
@@ -56,8 +56,8 @@ def from_pointer(
         _check_stream(stream, buffer)
         source = BufferRef(buffer, protocols.on_stream(int, stream))
         if is_jax(target):
-            reason = jax_arrays.why_not_viewable(buffer) if buffer.nbytes else None
-            array = None if reason else into_jax("from_pointer", None, source, wanted, copy=False)
+            reason = why_not_viewable(buffer) if buffer.nbytes else None
+            array = None if reason else convert("from_pointer", None, source, target, wanted, copy=False)
         else:
             target = as_target(target)
             check_target(target, buffer.device, buffer.dtype)

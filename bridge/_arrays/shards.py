@@ -16,8 +16,7 @@ from jaxbridge._program import gradients
 from jaxbridge._program.arguments import read_array
 from jaxbridge._program.options import Options
 from jaxbridge._runtime import failures, jax_ops, pending, startup
-from jaxbridge._transfer import jax_arrays, sharded
-from jaxbridge._transfer.conversion import into_jax
+from jaxbridge._transfer import conversion, sharded
 from jaxbridge._transfer.copying import BufferRef
 
 
@@ -149,12 +148,6 @@ def _shard(
     array: Any, source: BufferRef | None, sharding: jax.sharding.Sharding, device: Device, copy: bool | None
 ) -> Any:
     place = sharded.place_of(sharding, device)
-    is_ordinary = devices.sole_device(place) is not None
     if source is None:
-        if copy is False and array.sharding != place:
-            raise jax_arrays.copy_refused(f"it is not in {place.memory_kind} memory on {device}")
-        return sharded.move(array, place, may_alias=not copy)
-    if copy is False and not is_ordinary:
-        raise jax_arrays.copy_refused(f"the sharding is in {place.memory_kind} memory")
-    shard = into_jax("from_shards: argument local_arrays", array, source, device, copy)
-    return shard if is_ordinary else jax_ops.move(shard, place)
+        return conversion.within_jax(array, place, copy)
+    return conversion.into_jax("from_shards: argument local_arrays", array, source, place, copy)

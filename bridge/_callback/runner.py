@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbridge import _core
-from jaxbridge._arrays import copyto
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, Shape, call_hook, reaches
 from jaxbridge._base.errors import BridgeBufferError, BridgeError, BridgeOverflowError, BridgeValueError, error_context
@@ -24,7 +23,7 @@ from jaxbridge._jax import internals
 from jaxbridge._program.arguments import read_array
 from jaxbridge._runtime import allocators, ffi_targets
 from jaxbridge._runtime.tapes import random_state, take
-from jaxbridge._transfer import create, protocols
+from jaxbridge._transfer import conversion, create, protocols
 from jaxbridge._transfer.copying import BufferRef
 
 _NUMBER_FITS = {bool: jnp.generic, int: jnp.number, float: jnp.inexact, complex: jnp.complexfloating}
@@ -154,7 +153,7 @@ class CallbackRunner(_core.CallbackRunner):
             )
             counters.copied_bytes += destination.nbytes
         else:
-            copyto.fill(BufferRef(destination, self._xla), result, source, 0)
+            conversion.fill(BufferRef(destination, self._xla), result, source, 0)
 
     def _narrowed(
         self, result: object, source: BufferRef | None, shape: Shape, wide: np.dtype, dtype: np.dtype
@@ -164,7 +163,7 @@ class CallbackRunner(_core.CallbackRunner):
             return call_hook(source.backend, "cast", result, dtype)
         host = allocators.host_buffer(shape, wide, None)
         if host.nbytes:
-            copyto.fill(BufferRef(host, self._xla), result, source, 0)
+            conversion.fill(BufferRef(host, self._xla), result, source, 0)
         values = allocators.as_ndarray(host)
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)

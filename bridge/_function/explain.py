@@ -15,9 +15,9 @@ from jaxbridge._program.placement import Target
 from jaxbridge._routes.checked import CheckedRoute
 from jaxbridge._routes.dispatch import DispatchRoute
 from jaxbridge._routes.eager import EagerRoute
-from jaxbridge._routes.inputs import Transfer
 from jaxbridge._routes.replay import ReplayRoute
 from jaxbridge._transfer import create
+from jaxbridge._transfer.conversion import Transfer
 
 
 def report(function: str, first: Any, leaves: Sequence[object], buffers: Sequence[Buffer | None]) -> Report:

@@ -19,7 +19,7 @@ from jaxbridge._program.arguments import Argument, Call, read_array
 from jaxbridge._program.placement import Target
 from jaxbridge._routes import outputs
 from jaxbridge._routes.router import ExecutionConfig, Router
-from jaxbridge._transfer import conversion, jax_arrays
+from jaxbridge._transfer import conversion
 
 
 class InterceptedRoute(_core.Route):
@@ -92,5 +92,5 @@ def _is_of_other_library(argument: Argument, backend: Backend, copy: bool | None
     if argument.role is not Role.FOREIGN or argument.backend is backend or argument.is_numpy_scalar:
         return False
     if copy is False:
-        raise jax_arrays.copy_refused(f"{backend.name} may need its present value later")
+        raise conversion.copy_refused(f"{backend.name} may need its present value later")
     return True

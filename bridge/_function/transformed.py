@@ -10,7 +10,7 @@ from jaxbridge._base.leaf_types import is_foreign
 from jaxbridge._program import gradients, trees
 from jaxbridge._program.arguments import read_foreign
 from jaxbridge._program.source import Source
-from jaxbridge._transfer import hook_copy, jax_arrays
+from jaxbridge._transfer import conversion, hook_copy
 
 
 def call_transformed(source: Source, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
@@ -43,7 +43,7 @@ def _constant(leaf: object, subject: str) -> object:
     with error_context(subject):
         source = read_foreign(leaf)
         gradients.refuse_leaving(leaf, "a JAX transformation")
-    buffer, backend = hook_copy.fetched(subject, source, for_gpu=False)
+    source = hook_copy.fetched(subject, source, for_gpu=False)
     with error_context(subject):
-        dtype = jax.dtypes.canonicalize_dtype(dtypes.native(buffer.dtype))
-        return jax_arrays.to_jax(leaf, buffer, backend, None, dtype)
+        dtype = jax.dtypes.canonicalize_dtype(dtypes.native(source.buffer.dtype))
+        return conversion.into_jax(subject, leaf, source, None, True, dtype)

@@ -24,11 +24,12 @@ from jaxbridge._program.options import Options
 from jaxbridge._program.placement import Placement, Target, choose_target
 from jaxbridge._routes.donation import Donation
 from jaxbridge._routes.host_staging import HostStager
-from jaxbridge._routes.inputs import EXPOSED, InputPolicy, Transfer, fetcher
+from jaxbridge._routes.inputs import EXPOSED, InputPolicy, fetcher
 from jaxbridge._routes.outputs import check_types, hand_over, stays_in_jax
 from jaxbridge._routes.protection import protect
 from jaxbridge._runtime import failures, jax_ops, pending
 from jaxbridge._transfer import create
+from jaxbridge._transfer.conversion import Transfer
 
 _RELAID = Transfer("copied", "the program reads it in another layout")
 

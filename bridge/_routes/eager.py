@@ -22,8 +22,9 @@ from jaxbridge._program.placement import Placement, Target, choose_target, targe
 from jaxbridge._program.precision import Precision
 from jaxbridge._program.source import Source
 from jaxbridge._routes import outputs
-from jaxbridge._routes.inputs import InputPolicy, Transfer, fetcher
+from jaxbridge._routes.inputs import InputPolicy, fetcher
 from jaxbridge._runtime import failures, jax_ops, pending
+from jaxbridge._transfer.conversion import Transfer
 
 _HOST_VALUES = int, float, complex, np.ndarray, np.generic
 _MISPLACED = re.compile("incompatible devices|does not match the sharding")

@@ -1,9 +1,8 @@
-"""How one argument reaches a program: shared, copied on its device, or staged to another."""
+"""What a call adds to `conversion`'s choice for one argument: precision, donation, `copy=` and the core's action."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
@@ -18,18 +17,10 @@ from jaxbridge._jax import command_buffers, devices
 from jaxbridge._jax.devices import Device
 from jaxbridge._program.arguments import Argument
 from jaxbridge._program.precision import Precision
-from jaxbridge._runtime import allocators, jax_ops
-from jaxbridge._transfer import hook_copy, jax_arrays, sharded
+from jaxbridge._runtime import allocators
+from jaxbridge._transfer import conversion, copying, hook_copy
+from jaxbridge._transfer.conversion import Transfer
 from jaxbridge._transfer.copying import BufferRef
-
-Mode = Literal["shared", "copied", "staged", "scalar"]
-
-
-@dataclass(frozen=True)
-class Transfer:
-    mode: Mode
-    reason: str
-
 
 EXPOSED = Transfer("copied", command_buffers.REASON)
 
@@ -75,7 +66,7 @@ class InputPolicy:
             self._fixed = Transfer("staged", f"XLA cannot reach it, so {argument.library.name}'s copy_to_host reads it")
             self.action = Action.CONVERT if self.action == Action.DONATE else self.action
         elif argument.is_resolved and self._fixed is None:
-            self._fixed = Transfer("copied", jax_arrays.UNRESOLVED)
+            self._fixed = Transfer("copied", conversion.UNRESOLVED)
         if self.is_uploaded:
             # The core carries it without asking.
             self.permit(self.transfer(None))
@@ -92,32 +83,22 @@ class InputPolicy:
         if argument.role is Role.REFERENCE:
             return Action.PASS, Transfer("shared", "it is JAX's own")
         if argument.role is Role.JAX:
-            transfer = narrowed if self._is_in_place(argument.sharding) else self._staging()
+            transfer = narrowed if conversion.is_in_place(argument.sharding, self._destination) else self._staging()
             if transfer is None and self.donated and self.always_copies:
                 transfer = Transfer("copied", "copy=True")
             return (Action.CONVERT, transfer) if transfer else (Action.PASS, Transfer("shared", "it is JAX's own"))
         if argument.nbytes == 0:
             return Action.CONVERT, Transfer("shared", "it is empty")
-        locations = {devices.location_of(device) for device in self._destination.device_set}
-        if locations != {argument.location}:
+        transfer = conversion.transfer_into(self._destination, argument.location, argument.dtype)
+        if transfer is not None and transfer.mode == "staged":
             # A result may take over what is donated, and must not lie in the staging buffers.
             return Action.VIEW if self.is_uploaded and not self.donated else Action.CONVERT, self._staging()
-        if (count := len(self._destination.device_set)) > 1:
-            return Action.CONVERT, Transfer("copied", f"it is distributed over {count} devices")
-        if self._device is None:
-            return Action.CONVERT, Transfer("copied", "JAX must own the arrays of this call")
-        if not dtypes.crosses_dlpack(argument.dtype):
-            return Action.CONVERT, Transfer("copied", f"XLA packs {argument.dtype} more tightly")
+        if transfer is not None or self._device is None:
+            return Action.CONVERT, transfer or Transfer("copied", "JAX must own the arrays of this call")
         if narrowed and argument.location != HOST:
             return Action.CONVERT, narrowed
         forced = narrowed or (Transfer("copied", "copy=True") if self.always_copies else None)
         return (Action.DONATE if self.donated else Action.VIEW), forced
-
-    def _is_in_place(self, sharding: jax.sharding.Sharding) -> bool:
-        if len(sharding.device_set) == 1 and sharding.memory_kind != self._destination.memory_kind:
-            return False
-        # Between two shardings over the same devices, JAX's own rules apply.
-        return bool(sharding.device_set == self._destination.device_set)
 
     def _staging(self) -> Transfer:
         return Transfer("staged", f"the call runs on {devices.names(self._destination.device_set)}")
@@ -126,7 +107,7 @@ class InputPolicy:
         if self._fixed is not None:
             return self._fixed
         assert buffer is not None
-        if (reason := jax_arrays.why_not_viewable(buffer)) is not None:
+        if (reason := conversion.why_not_viewable(buffer)) is not None:
             return Transfer("copied", reason)
         if buffer.device != HOST and buffer.pointer % _core.FULL_ALIGNMENT and buffer.pointer % self._alignment():
             return Transfer("copied", f"its address is not a multiple of {self._alignment()}, as cuDNN needs")
@@ -171,7 +152,7 @@ class InputPolicy:
         """A private copy that XLA can be shown."""
         with error_context(self.argument.subject):
             self.permit(transfer or self.transfer(buffer))
-            return jax_arrays.contiguous(leaf, buffer, self.argument.library, self._dtype)
+            return copying.contiguous(leaf, buffer, self.argument.library, self._dtype)
 
     def convert(self, leaf: Any, buffer: Buffer | None, transfer: Transfer | None = None) -> Any:
         """A JAX array that the program can take, and that shares no foreign memory."""
@@ -180,16 +161,16 @@ class InputPolicy:
             self.permit(transfer)
             if buffer is not None:
                 backend = STAGING if self.is_uploaded else self.argument.library
-                return jax_arrays.to_jax(leaf, buffer, backend, self._destination, self._dtype)
-            if transfer.mode == "copied" or self._dtype != leaf.dtype:
-                leaf = jax_ops.copy(leaf, self._dtype)
+                source = BufferRef(buffer, backend)
+                return conversion.into_jax(self.argument.subject, leaf, source, self._destination, True, self._dtype)
             # JAX deletes a donated array, and a second name for its memory would hide that from the caller.
-            return sharded.move(leaf, self._destination, may_alias=not self.donated or transfer.mode == "copied")
+            must_copy = self.donated or transfer.mode == "copied"
+            return conversion.within_jax(leaf, self._destination, must_copy or None, self._dtype)
 
     def permit(self, transfer: Transfer) -> None:
         if transfer.mode in ("copied", "staged"):
             if not self.may_copy:
-                raise jax_arrays.copy_refused(transfer.reason)
+                raise conversion.copy_refused(transfer.reason)
             if log.is_heard() and not (self.always_copies or self.argument.is_numpy_scalar):
                 log.note(f"{self.argument.subject} is {transfer.mode}, because {transfer.reason}.")
 

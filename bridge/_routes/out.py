@@ -21,7 +21,7 @@ from jaxbridge._program import trees
 from jaxbridge._program.arguments import Argument, Call, read_array, read_foreign, read_leaf
 from jaxbridge._program.placement import Target
 from jaxbridge._routes import outputs
-from jaxbridge._transfer import create
+from jaxbridge._transfer import conversion, create
 from jaxbridge._transfer.copying import BufferRef
 
 # To download a result by itself takes about as long as to copy this much on the host.
@@ -174,7 +174,7 @@ class Filling(_core.Route):
                 results[index] = create.duplicate("compute", source, source.backend, source.buffer.device)
         for index, (place, array) in outs.items():
             if place.buffer.size:
-                copyto.fill(place, results[index], read_array(results[index]), 0)
+                conversion.fill(place, results[index], read_array(results[index]), 0)
             results[index] = array
         for index, result in enumerate(results):
             if self._target and index not in outs and not outputs.stays_in_jax(result, self._target.of(index)):

@@ -8,7 +8,7 @@ from jaxbridge._base import dtypes
 from jaxbridge._base.backend import check_dtype, is_jax
 from jaxbridge._base.errors import error_context
 from jaxbridge._program.placement import Target
-from jaxbridge._transfer import jax_arrays
+from jaxbridge._transfer import conversion
 
 
 def stays_in_jax(output: object, target: Target) -> bool:
@@ -24,4 +24,4 @@ def check_types(function: str, out_types: Sequence[object], target: Target) -> N
 
 def hand_over(function: str, target: Target, output: jax.Array) -> object:
     """`output` must be an array that nobody else has."""
-    return jax_arrays.from_jax(function, output, target.backend, target.location, exclusive=True)
+    return conversion.out_of_jax(function, output, target.backend, target.location, exclusive=True)

@@ -21,11 +21,11 @@ from jaxbridge._recording.template import Template
 from jaxbridge._routes.bindings import Bindings, allocator_backend_of, needs_launcher, travels_with_launch
 from jaxbridge._routes.dispatch import DispatchRoute
 from jaxbridge._routes.donation import first_donor
-from jaxbridge._routes.inputs import Transfer
 from jaxbridge._routes.launcher import Launcher
 from jaxbridge._routes.out import Destinations
 from jaxbridge._runtime import allocators
-from jaxbridge._transfer import jax_arrays
+from jaxbridge._transfer import copying
+from jaxbridge._transfer.conversion import Transfer
 
 STEADY_SECONDS = 1.0
 """A signature is recorded once its calls have taken this long, or once `LEAST_CALLS` of them have spanned it."""
@@ -337,7 +337,7 @@ class ReplayRoute(_core.Replay):
         if library is not self.allocator_backend or library.make_contiguous is None or policy.is_uploaded:
             return None
         with error_context(policy.argument.subject):
-            return jax_arrays.contiguous(leaf, buffer, library)
+            return copying.contiguous(leaf, buffer, library)
 
     def copy_strided(self, stream: _core.Stream, destination: Buffer, source: Buffer) -> None:
         # A donated array and the result that overwrites it may differ in dtype, but not in size.

@@ -1,19 +1,35 @@
-"""How one array gets to another library or device: by a view, by a copy, through JAX or through a backend's hooks."""
+"""Decides how an array gets from any place to any other: by a view, a copy, JAX or a backend's hooks.
 
-from typing import Any
+`asarray`, `copyto`, shards and a call's arguments and results all ask here. The modules beside it do the work.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
+import numpy as np
+from jax.sharding import Sharding, make_single_device_sharding
 
 from jaxbridge import _core
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
-from jaxbridge._base.errors import BridgeTypeError, BridgeValueError
+from jaxbridge._base.errors import BridgeBufferError, BridgeTypeError, BridgeValueError
+from jaxbridge._core import Buffer
 from jaxbridge._cuda import gpus
+from jaxbridge._cuda.gpus import STAGING
 from jaxbridge._jax import devices, internals
-from jaxbridge._jax.devices import Device, DeviceOption
-from jaxbridge._runtime import jax_ops
+from jaxbridge._jax.devices import DeviceOption
+from jaxbridge._runtime import allocators, jax_ops
 from jaxbridge._transfer import copying, create, hook_copy, jax_arrays, protocols, sharded
 from jaxbridge._transfer.copying import BufferRef
+
+UNRESOLVED = "its library gives only a copy, as its memory does not hold its values in a form that can be shared"
+
+
+@dataclass(frozen=True)
+class Transfer:
+    mode: Literal["shared", "copied", "staged", "scalar"]
+    reason: str
 
 
 def convert(
@@ -28,14 +44,19 @@ def convert(
         here = source.buffer.device
     wanted = devices.resolve(device, None if here == HOST else here)
     if is_jax(target):
-        return _within_jax(x, wanted, copy) if source is None else into_jax(subject, x, source, wanted, copy)
+        if source is not None:
+            device = wanted or devices.device_at(source.buffer.device)
+            return into_jax(subject, x, source, make_single_device_sharding(device), copy)
+        if wanted is None or devices.sole_device(x.sharding) == wanted:
+            return jax_ops.copy(x, x.dtype) if copy else x
+        return within_jax(x, make_single_device_sharding(wanted), copy)
     is_own = source is not None and source.backend is target
     # With no device named, a copy of a staged array is staged too.
     target = as_target(target, is_own and wanted is None and source is not None and source.buffer.is_staged)
     location = devices.nearest_location(target, here) if wanted is None else devices.location_of(wanted)
     location = check_target(target, location, x.dtype if source is None else dtypes.native(source.buffer.dtype))
     if source is None:
-        return _from_jax(subject, x, target, location, copy)
+        return out_of_jax(subject, x, target, location, copy)
     stays = location == here and (not source.buffer.is_staged or wanted is None or target.needs_staging is True)
     if is_own and stays and not copy and not dtypes.is_numpy_scalar(x):
         return x
@@ -52,23 +73,77 @@ def check_target(target: Backend, location: int | None, dtype: Any) -> int:
     return location
 
 
-def _within_jax(x: jax.Array, device: Device | None, copy: bool | None) -> Any:
-    if device is None or devices.sole_device(x.sharding) == device:
-        return jax_ops.copy(x, x.dtype) if copy else x
-    if copy is False:
-        raise jax_arrays.copy_refused(f"it is not on {device}")
-    return sharded.move(x, device, may_alias=not copy)
+def is_in_place(sharding: Sharding, destination: Sharding) -> bool:
+    """Whether a JAX array need not move. Between two shardings over the same devices, JAX's own rules apply."""
+    if len(sharding.device_set) == 1 and sharding.memory_kind != destination.memory_kind:
+        return False
+    return bool(sharding.device_set == destination.device_set)
 
 
-def into_jax(subject: str, x: object, source: BufferRef, device: Device | None, copy: bool | None) -> Any:
+def within_jax(x: jax.Array, destination: Sharding, copy: bool | None, dtype: np.dtype | None = None) -> Any:
+    stays = is_in_place(x.sharding, destination)
+    if copy is False and not stays:
+        raise copy_refused(_elsewhere(destination))
+    # A JAX array may be a view of foreign memory, and a compiled copy reads it on the stream that we order.
+    can_compile_copy = sharded.is_spread(x) or devices.sole_device(x.sharding) is not None
+    if (dtype is not None and dtype != x.dtype) or (copy and stays and can_compile_copy):
+        x, copy = jax_ops.copy(x, x.dtype if dtype is None else dtype), None
+    return sharded.move(x, destination, may_alias=not copy)
+
+
+def transfer_into(destination: Sharding, location: int | None, dtype: Any) -> Transfer | None:
+    """How foreign memory gets into JAX. None if XLA could view it, which `why_not_viewable` then decides."""
+    if {devices.location_of(device) for device in destination.device_set} != {location}:
+        return Transfer("staged", _elsewhere(destination))
+    if (count := len(destination.device_set)) > 1:
+        return Transfer("copied", f"it is distributed over {count} devices")
+    if devices.sole_device(destination) is None:
+        return Transfer("copied", f"the sharding is in {destination.memory_kind} memory")
+    return None if dtypes.crosses_dlpack(dtype) else Transfer("copied", f"XLA packs {dtype} more tightly")
+
+
+def why_not_viewable(buffer: Buffer) -> str | None:
+    """Why XLA cannot use this memory as it is."""
+    if buffer.is_staged:
+        return "XLA cannot reach its memory"
+    if buffer.is_resolved:
+        return UNRESOLVED
+    if buffer.is_shareable():
+        return None
+    if not buffer.dtype.isnative:
+        return "its byte order is not the machine's"
+    if not dtypes.crosses_dlpack(buffer.dtype):
+        return f"XLA packs {buffer.dtype} more tightly"
+    if not buffer.c_contiguous:
+        return "it is not contiguous in C order"
+    return f"its address is not a multiple of {buffer.alignment}"
+
+
+def copy_refused(reason: str) -> BridgeBufferError:
+    return BridgeBufferError(
+        f"it must be copied because {reason}, but copy=False. Change that, or allow the copy with copy=None."
+    )
+
+
+def into_jax(
+    subject: str,
+    x: object,
+    source: BufferRef,
+    destination: Sharding | None,
+    copy: bool | None,
+    dtype: np.dtype | None = None,
+) -> Any:
+    """A view only if `copy` is False. With no destination it is a copy that is committed to no device."""
     buffer, backend = source
-    device = device or devices.device_at(buffer.device)
-    location = devices.location_of(device)
-    if copy is not False or buffer.nbytes == 0:
+    if copy is not False or destination is None or buffer.nbytes == 0:
         buffer, _ = hook_copy.fetched(subject, source, for_gpu=False)
-        return jax_arrays.to_jax(x, buffer, backend, device, dtypes.native(buffer.dtype))
-    if reason := jax_arrays.why_not_viewable(buffer) if location == buffer.device else f"it is not on {device}":
-        raise jax_arrays.copy_refused(reason)
+        return jax_arrays.to_jax(
+            x, buffer, backend, destination, dtypes.native(buffer.dtype) if dtype is None else dtype
+        )
+    transfer = transfer_into(destination, buffer.device, dtypes.native(buffer.dtype))
+    if reason := why_not_viewable(buffer) if transfer is None else transfer.reason:
+        raise copy_refused(reason)
+    (device,) = destination.device_set
     if buffer.device == HOST:
         return internals.entry_points().view(buffer, device)
     with gpus.current_stream(backend, buffer.device) as (gpu, stream):
@@ -79,16 +154,19 @@ def into_jax(subject: str, x: object, source: BufferRef, device: Device | None, 
         )
 
 
-def _from_jax(subject: str, x: jax.Array, target: Backend, location: int, copy: bool | None) -> object:
+def out_of_jax(
+    subject: str, x: jax.Array, target: Backend, location: int, copy: bool | None = None, *, exclusive: bool = False
+) -> object:
+    """`exclusive` says that nobody else has `x`, so that the target may write to its memory."""
     if copy is not False:
-        is_copy = bool(copy) and jax_ops.lies_at(x, location)
-        array = jax_ops.copy(x, x.dtype) if is_copy else x
-        return jax_arrays.from_jax(subject, array, target, location, exclusive=is_copy)
+        if copy and jax_ops.lies_at(x, location):
+            x, exclusive = jax_ops.copy(x, x.dtype), True
+        return jax_arrays.from_jax(subject, x, target, location, exclusive=exclusive)
     if not jax_ops.lies_at(x, location):
-        raise jax_arrays.copy_refused(f"DLPack cannot export it whole on {devices.location_name(location)}")
+        raise copy_refused(f"DLPack cannot export it whole on {devices.location_name(location)}")
     array = _core.make_array(copying.exported(x, target, location).buffer, target)
     if array is NotImplemented:
-        raise jax_arrays.copy_refused(_declines(target))
+        raise copy_refused(_declines(target))
     return array
 
 
@@ -102,7 +180,7 @@ def _between(subject: str, x: object, source: BufferRef, target: Backend, locati
         if reason is None and (copy is False or not source.buffer.readonly or create.is_read_only(array, target)):
             return array
     if copy is False:
-        raise jax_arrays.copy_refused(str(reason))
+        raise copy_refused(str(reason))
     if source.buffer.is_staged:
         source = hook_copy.fetched(subject, source, for_gpu=location != HOST)
         if location == HOST and source.buffer.dtype.isnative:
@@ -121,7 +199,7 @@ def share(source: BufferRef, target: Backend) -> tuple[object, str | None]:
     if buffer.is_staged:
         return None, "only its backend's hooks can reach its memory"
     if buffer.is_resolved:
-        return None, jax_arrays.UNRESOLVED
+        return None, UNRESOLVED
     if not buffer.dtype.isnative or any(step < 0 or step % buffer.dtype.itemsize for step in buffer.strides or ()):
         return None, "DLPack consumers cannot be relied on to take its strides or byte order"
     if buffer.device != HOST:
@@ -133,6 +211,58 @@ def share(source: BufferRef, target: Backend) -> tuple[object, str | None]:
             buffer = buffer.with_owner(gpus.CrossStreamOwner(gpu, buffer, producer, consumer))
     array = _core.make_array(buffer, target)
     return array, _declines(target) if array is NotImplemented else None
+
+
+def fill(destination: BufferRef, src: Any, source: BufferRef | None, start: int) -> None:
+    """Copy elements into given memory, from `start` on. `source` is as in `convert`."""
+    buffer = destination.buffer
+    if source is not None and source.buffer.is_staged:
+        is_direct = (
+            buffer.device == HOST
+            and buffer.c_contiguous
+            and not buffer.is_staged
+            and buffer.dtype == source.buffer.dtype
+        )
+        allocator = allocators.pinned_allocator(source.backend, for_gpu=buffer.device != HOST)
+        host_side = buffer if is_direct else allocators.host_buffer(buffer.shape, source.buffer.dtype, allocator)
+        hook_copy.receive([hook_copy.Request("copyto: argument src", source, host_side, start)])
+        if is_direct:
+            return
+        parts = [(0, BufferRef(host_side, source.backend))]
+        start = 0
+    else:
+        parts = list(jax_arrays.parts(src, start, buffer.size)) if source is None else [(0, source)]
+    if buffer.is_staged and len(parts) == 1:
+        hook_copy.send("copyto", destination, parts[0][1], start - parts[0][0])
+    elif buffer.is_staged or any(_core.overlaps(buffer, part.buffer) for _, part in parts):
+        bounce = BufferRef(_temporary(buffer), STAGING)
+        _copy_parts(bounce, parts, start)
+        if buffer.is_staged:
+            hook_copy.send("copyto", destination, bounce, is_private=True)
+        else:
+            copying.copy(destination, bounce)
+    else:
+        _copy_parts(destination, parts, start)
+
+
+def _copy_parts(destination: BufferRef, parts: list[tuple[int, BufferRef]], start: int) -> None:
+    """Each part is a run of the source, with the index of its first element."""
+    stop = start + destination.buffer.size
+    for first, part in parts:
+        low, high = max(first, start), min(first + part.buffer.size, stop)
+        copying.copy_range(destination, low - start, part, low - first, high - low)
+
+
+def _temporary(like: Buffer) -> Buffer:
+    if like.device == HOST:
+        return allocators.host_buffer(like.shape, like.dtype, None)
+    return allocators.scratch(like.shape, like.dtype, like.device, STAGING)
+
+
+def _elsewhere(destination: Sharding) -> str:
+    if len(destination.device_set) == 1 and devices.sole_device(destination) is None:
+        return f"it is not in {destination.memory_kind} memory on {devices.names(destination.device_set)}"
+    return f"it is not on {devices.names(destination.device_set)}"
 
 
 def _declines(target: Backend) -> str:

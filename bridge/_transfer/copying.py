@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxbridge import _core
-from jaxbridge._base.backend import HOST, Backend
+from jaxbridge._base import dtypes
+from jaxbridge._base.backend import HOST, Backend, call_hook
+from jaxbridge._base.errors import BridgeBufferError
 from jaxbridge._core import Buffer, counters
 from jaxbridge._cuda import gpus, strided_copy
 from jaxbridge._cuda.gpus import STAGING
@@ -90,6 +93,36 @@ def _cross(on_gpu: BufferRef, gpu_start: int, on_host: BufferRef, host_start: in
             transfer(link, run.pointer, first, length)
             if is_upload:
                 strided_copy.copy_range(link, buffer, gpu_start + first, run, 0, length)
+
+
+def contiguous(array: object, buffer: Buffer, backend: Backend, dtype: np.dtype | None = None) -> Buffer:
+    """A dense, aligned copy on the array's own device, for XLA to read. Only a host copy can change the dtype."""
+    if buffer.device == HOST:
+        dense = _core.describe_ndarray(host_copy(buffer, dtype))
+    elif backend.make_contiguous is None:
+        return gpu_copy(BufferRef(buffer, backend), buffer.device)
+    else:
+        made = call_hook(backend, "make_contiguous", array)
+        dense = _core.describe(made, backend) if isinstance(made, backend.array_types) else buffer
+        is_like = (dense.shape, dense.dtype, dense.device) == (buffer.shape, buffer.dtype, buffer.device)
+        is_viewable = dense.is_shareable() and not (dense.is_staged or dense.is_resolved)
+        if not is_like or not is_viewable or dense.pointer == buffer.pointer:
+            raise BridgeBufferError(
+                f"the {backend.name} backend's make_contiguous did not return a new, aligned, C-ordered array "
+                "of the same shape, dtype and device. Fix that hook."
+            )
+    counters.copied_bytes += dense.nbytes
+    return dense
+
+
+def gpu_copy(source: BufferRef, ordinal: int) -> Buffer:
+    dense = allocators.scratch(source.buffer.shape, dtypes.native(source.buffer.dtype), ordinal, STAGING)
+    copy(BufferRef(dense, STAGING), source)
+    return dense
+
+
+def host_copy(buffer: Buffer, dtype: np.dtype | None) -> np.ndarray:
+    return host.aligned_copy(as_ndarray(buffer), dtypes.native(buffer.dtype) if dtype is None else dtype)
 
 
 def allocate_device_block(staging: _core.StagingBuffers, gpu: _core.Gpu) -> Buffer:

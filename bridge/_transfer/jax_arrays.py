@@ -1,5 +1,7 @@
 """Into and out of JAX, for arrays that cannot be shared where they lie. Each copy takes the value at the time."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,9 +9,8 @@ import numpy as np
 
 from jaxbridge import _core
 from jaxbridge._base import dtypes
-from jaxbridge._base.backend import HOST, Backend, call_hook
-from jaxbridge._base.errors import BridgeBufferError
-from jaxbridge._core import Buffer, counters
+from jaxbridge._base.backend import HOST, Backend
+from jaxbridge._core import Buffer
 from jaxbridge._cuda import driver, gpus
 from jaxbridge._cuda.gpus import STAGING
 from jaxbridge._jax import devices
@@ -21,49 +22,6 @@ from jaxbridge._transfer.copying import BufferRef
 
 # Staging into a JAX array compiles a copy for each shape, which smaller arrays do not repay.
 _STAGED_INTO_JAX_BYTES = 1 << 20
-UNRESOLVED = "its library gives only a copy, as its memory does not hold its values in a form that can be shared"
-
-
-def why_not_viewable(buffer: Buffer) -> str | None:
-    """Why XLA cannot use this memory as it is."""
-    if buffer.is_staged:
-        return "XLA cannot reach its memory"
-    if buffer.is_resolved:
-        return UNRESOLVED
-    if buffer.is_shareable():
-        return None
-    if not buffer.dtype.isnative:
-        return "its byte order is not the machine's"
-    if not dtypes.crosses_dlpack(buffer.dtype):
-        return f"XLA packs {buffer.dtype} more tightly"
-    if not buffer.c_contiguous:
-        return "it is not contiguous in C order"
-    return f"its address is not a multiple of {buffer.alignment}"
-
-
-def copy_refused(reason: str) -> BridgeBufferError:
-    return BridgeBufferError(
-        f"it must be copied because {reason}, but copy=False. Change that, or allow the copy with copy=None."
-    )
-
-
-def contiguous(array: object, buffer: Buffer, backend: Backend, dtype: np.dtype | None = None) -> Buffer:
-    """A dense, aligned copy on the array's own device, for XLA to read. Only a host copy can change the dtype."""
-    if buffer.device == HOST:
-        copy = _core.describe_ndarray(_host_copy(buffer, dtype))
-    elif backend.make_contiguous is None:
-        return _on_gpu(BufferRef(buffer, backend), buffer.device)
-    else:
-        made = call_hook(backend, "make_contiguous", array)
-        copy = _core.describe(made, backend) if isinstance(made, backend.array_types) else buffer
-        is_like = (copy.shape, copy.dtype, copy.device) == (buffer.shape, buffer.dtype, buffer.device)
-        if not is_like or why_not_viewable(copy) or copy.pointer == buffer.pointer:
-            raise BridgeBufferError(
-                f"the {backend.name} backend's make_contiguous did not return a new, aligned, C-ordered array "
-                "of the same shape, dtype and device. Fix that hook."
-            )
-    counters.copied_bytes += copy.nbytes
-    return copy
 
 
 def to_jax(array: object, buffer: Buffer, backend: Backend, destination: Destination, dtype: np.dtype) -> Any:
@@ -76,19 +34,21 @@ def to_jax(array: object, buffer: Buffer, backend: Backend, destination: Destina
     location = _location_of(destination)
     if buffer.device == HOST and _is_worth_staging(buffer, location):
         assert location is not None
-        buffer, backend = _on_gpu(BufferRef(buffer, backend), location), STAGING
+        buffer, backend = copying.gpu_copy(BufferRef(buffer, backend), location), STAGING
     elif buffer.device != HOST and location == HOST:
         host = allocators.result_buffer(buffer.shape, buffer.dtype)
         copying.copy(BufferRef(host, STAGING), BufferRef(buffer, backend))
-        return jax_ops.put(allocators.as_ndarray(host) if dtype == host.dtype else _host_copy(host, dtype), destination)
+        return jax_ops.put(
+            allocators.as_ndarray(host) if dtype == host.dtype else copying.host_copy(host, dtype), destination
+        )
     if buffer.device == HOST:
         # JAX reads host memory after device_put has returned, so it gets a private copy.
-        result = jax_ops.put(_host_copy(buffer, dtype), destination)
+        result = jax_ops.put(copying.host_copy(buffer, dtype), destination)
         jax_ops.count(result, HOST)
         return result
     device = devices.cuda_device(buffer.device)
     with gpus.current_stream(backend, buffer.device) as (gpu, stream):
-        shareable = buffer if buffer.is_shareable() else contiguous(array, buffer, backend)
+        shareable = buffer if buffer.is_shareable() else copying.contiguous(array, buffer, backend)
         view = _core.import_view(shareable, device)
         gpu.xla_waits_for(stream)
         copy = jax_ops.copy(view, dtype)
@@ -126,7 +86,18 @@ def from_jax(subject: str, array: jax.Array, backend: Backend, location: int, *,
     return shared if create.is_read_only(shared, backend) else create.duplicate(subject, exported, backend, location)
 
 
-def readable(array: jax.Array) -> BufferRef:
+def parts(array: jax.Array, start: int, count: int) -> Iterator[tuple[int, BufferRef]]:
+    """The shards that hold a range, if each is a run of the elements. Otherwise the whole, gathered."""
+    shards = {0: array}
+    if sharded.is_spread(array) and array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]:
+        row = math.prod(array.shape[1:])
+        shards = {(s.index[0].start or 0) * row if s.index else 0: s.data for s in array.addressable_shards}
+    for first, shard in shards.items():
+        if first < start + count and start < first + shard.size:
+            yield first, _readable(shard)
+
+
+def _readable(array: jax.Array) -> BufferRef:
     """A JAX array's memory, for a copy to read; or its values on the host, if DLPack cannot show it."""
     location = jax_ops.location_of(array)
     if location is not None and (location == HOST or driver.is_available()):
@@ -140,7 +111,7 @@ def _assembled(array: jax.Array) -> Buffer:
     for shard in array.addressable_shards:
         if shard.replica_id == 0 and whole.nbytes:
             part = _core.describe_ndarray(allocators.as_ndarray(whole)[shard.index])
-            copying.copy(BufferRef(part, STAGING), readable(shard.data))
+            copying.copy(BufferRef(part, STAGING), _readable(shard.data))
     return whole
 
 
@@ -153,13 +124,3 @@ def _location_of(destination: Destination) -> int | None:
 def _is_worth_staging(buffer: Buffer, location: int | None) -> bool:
     is_large = buffer.nbytes >= _STAGED_INTO_JAX_BYTES and dtypes.crosses_dlpack(buffer.dtype)
     return is_large and location not in (None, HOST) and driver.is_available()
-
-
-def _on_gpu(source: BufferRef, ordinal: int) -> Buffer:
-    copy = allocators.scratch(source.buffer.shape, dtypes.native(source.buffer.dtype), ordinal, STAGING)
-    copying.copy(BufferRef(copy, STAGING), source)
-    return copy
-
-
-def _host_copy(buffer: Buffer, dtype: np.dtype | None) -> np.ndarray:
-    return aligned_copy(allocators.as_ndarray(buffer), dtypes.native(buffer.dtype) if dtype is None else dtype)

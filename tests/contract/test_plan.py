@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from libraries import CuPy, NumPy, Simulated, Staged, floats
 
 import jaxbridge as jb
-from jaxbridge._arrays import copyto
+from jaxbridge._transfer import conversion
 
 X = np.arange(8, dtype=np.float32)
 SPEC = jax.ShapeDtypeStruct((8,), np.float32)
@@ -315,13 +315,13 @@ def test_nothing_is_allocated_when_both_are_given(cp):
 
 
 def test_a_call_that_has_begun_to_write_is_not_repeated(monkeypatch):
-    def fill_once(*args, fill=copyto.fill, filled=[]):  # noqa: B006
+    def fill_once(*args, fill=conversion.fill, filled=[]):  # noqa: B006
         filled.append(1)
         if len(filled) == 2:
             raise MemoryError
         fill(*args)
 
-    monkeypatch.setattr(copyto, "fill", fill_once)
+    monkeypatch.setattr(conversion, "fill", fill_once)
     x = X.copy()
     with pytest.raises(MemoryError):
         jb.wrap(lambda x: (x + 1, x + 2)).plan(x).compute(x, out=(x, X.copy()))
