@@ -206,7 +206,7 @@ class Action(enum.IntEnum):
     CONVERT = 3
     DONATE = 4
     EMPTY = 5
-    OWN = 6
+    PASS_ARRAY = 6
 
 COPIES_PER_KERNEL: int
 COPY_BYTES_PER_BLOCK: int

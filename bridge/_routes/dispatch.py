@@ -270,8 +270,8 @@ def _dispatch_input(policy: InputPolicy, wanted: Format, views: _core.ViewCache)
     if internals.entry_points().layout is None or not policy.is_plain_jax_array:
         return policy.dispatch_input(views)
     if len(policy.argument.shape) < 2:
-        return _core.DispatchInput(Action.OWN)
-    return _core.DispatchInput(Action.OWN, lambda leaf, buffer: not _has_other_layout(leaf, wanted))
+        return _core.DispatchInput(Action.PASS_ARRAY)
+    return _core.DispatchInput(Action.PASS_ARRAY, lambda leaf, buffer: not _has_other_layout(leaf, wanted))
 
 
 def _settle_devices(name: str, program: Program, placement: Placement, options: Options) -> set[Device]:

@@ -263,5 +263,6 @@ cdef Buffer new_buffer(Py_ssize_t ndim, DTypeInfo dtype_info, uintptr_t pointer,
         if buffer.dims == NULL:
             raise MemoryError()
     buffer.steps = buffer.dims + ndim
-    buffer.ndim, buffer.dtype_info, buffer.pointer, buffer.device, buffer.owner = ndim, dtype_info, pointer, device, owner
+    buffer.ndim, buffer.dtype_info = ndim, dtype_info
+    buffer.pointer, buffer.device, buffer.owner = pointer, device, owner
     return buffer

@@ -35,7 +35,7 @@ cpdef object make_array(Buffer buffer, backend, Buffer layout=None):
 
 
 cdef bint is_recycled(Buffer buffer) except -1:
-    """Whether this is a new result in XLA's pool, which reuses it without regard to the streams that a library tracks."""
+    """Whether this is a new result in XLA's pool, which reuses it whatever streams a library tracks."""
     return type(buffer.owner) is XlaBufferOwner and buffer.device != HOST and (<XlaBufferOwner>buffer.owner).exclusive
 
 
@@ -43,8 +43,9 @@ cpdef Buffer allocate_like(Buffer layout, backend):
     """The memory of a new array from the `allocate` hook, checked. The array is its owner."""
     cdef Buffer buffer = None
     shape = layout.known_shape if layout.known_shape is not None else layout.shape
+    device = None if backend.needs_staging is True else layout.device
     try:
-        array = backend.allocate(shape, layout.dtype_info.dtype, None if backend.needs_staging is True else layout.device)
+        array = backend.allocate(shape, layout.dtype_info.dtype, device)
     except Exception as error:
         raise hook_failure(backend, "allocate", error) from error
     if isinstance(array, backend.array_types):

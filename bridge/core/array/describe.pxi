@@ -46,7 +46,9 @@ cdef Buffer describe_memory(array, backend):
         return (<FieldReader>hook).read(array)
     if hook is not None:
         description = call_hook(backend, "describe", array)
-        return describe_staged(array, backend) if description is NotImplemented else from_description(description, array)
+        if description is NotImplemented:
+            return describe_staged(array, backend)
+        return from_description(description, array)
     if backend.exchange_api is not None:
         if backend.needs_staging is False:
             remember_exchange(backend)

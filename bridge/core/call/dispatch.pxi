@@ -1,13 +1,13 @@
 # The dispatch route: show the caller's arrays to XLA, execute on XLA's stream, hand the results over.
 
 cpdef enum Action:
-    PASS      # give JAX the leaf itself
-    SCALAR    # the same, but keep a value that repeats on the device
-    VIEW      # a cached view, of a copy if need be
-    CONVERT   # whatever `convert` returns
-    DONATE    # left for the route's `donate` to fill in
-    EMPTY     # whatever `convert` returned the first time
-    OWN       # the leaf itself, a JAX array; `convert`, if given, says whether it has the program's layout
+    PASS        # give JAX the leaf itself
+    SCALAR      # the same, but keep a value that repeats on the device
+    VIEW        # a cached view, of a copy if need be
+    CONVERT     # whatever `convert` returns
+    DONATE      # left for the route's `donate` to fill in
+    EMPTY       # whatever `convert` returned the first time
+    PASS_ARRAY  # as PASS, for a JAX array; `convert`, if given, says whether it has the program's layout
 
 
 class Delivery(enum.Enum):
@@ -60,7 +60,7 @@ cdef class DispatchInput:
         self.has_copied = True
         return copy
 
-    cdef bint is_acceptable(self, array) except -1:
+    cdef bint needs_no_checks(self, array) except -1:
         # JAX crashes if it is asked for a deleted array's layout.
         if array.is_deleted():
             return False
@@ -128,10 +128,10 @@ cdef class Dispatch(Route):
     cdef ViewCache views
     cdef Gpu gpu
     cdef bint borrows_host
-    # JAX's checks can be skipped for inputs that are all ours, once a checked call has accepted them.
+    # JAX's checks can be skipped for inputs of a known type and layout, once a checked call has accepted them.
     cdef object execute_unchecked, handlers
     cdef list kept
-    cdef bint accepted
+    cdef bint has_passed_checks
     # Known after the first call: how each result leaves, and which one stands for the execution (or -1).
     cdef list deliveries, downloads
     cdef Py_ssize_t anchor
@@ -144,7 +144,8 @@ cdef class Dispatch(Route):
         list stream_backends, HostStager stager, Protection protection, bint borrows_host, donate, target,
     ):
         self.function, self.stager, self.protection = function, stager, protection
-        self.dispatch_inputs, self.execute_checked, self.trace_ref, self.views, self.gpu = dispatch_inputs, call, trace_ref, views, gpu
+        self.dispatch_inputs, self.execute_checked, self.trace_ref = dispatch_inputs, call, trace_ref
+        self.views, self.gpu = views, gpu
         if unchecked is not None:
             self.execute_unchecked, self.kept, self.handlers = unchecked
         self.unflatten = None if out_tree.num_nodes == out_tree.num_leaves else out_tree.unflatten
@@ -204,7 +205,7 @@ cdef class Dispatch(Route):
         cdef Stream stream
         cdef Buffer block = None if self.protection is None else self.protection.acquire()
         cdef list copies = None if block is None else []
-        cdef bint all_ours = self.gather(inputs, buffers, held, block, copies)
+        cdef bint skips_checks = self.gather(inputs, buffers, held, block, copies)
         if self.donate is not None:
             donors = self.donate(leaves, buffers, inputs, held)
         if streams is not None:
@@ -216,7 +217,7 @@ cdef class Dispatch(Route):
             if copies:
                 self.protection.copy(self.gpu, copies)
             try:
-                outputs = self.run_program(inputs, all_ours)
+                outputs = self.run_program(inputs, skips_checks)
             except Exception as error:
                 if self.lost_cached_input(leaves, inputs):
                     return self.execute(leaves, buffers, streams, staging)
@@ -238,7 +239,7 @@ cdef class Dispatch(Route):
         cdef Py_ssize_t index
         cdef DispatchInput dispatch_input
         cdef Buffer buffer
-        cdef bint all_ours = True
+        cdef bint skips_checks = True
         for index in range(len(inputs)):
             dispatch_input = <DispatchInput>self.dispatch_inputs[index]
             if dispatch_input.action == VIEW:
@@ -253,32 +254,32 @@ cdef class Dispatch(Route):
             elif dispatch_input.action == SCALAR:
                 number = inputs[index]
                 inputs[index] = dispatch_input.scalar(number)
-                all_ours &= inputs[index] is not number
+                skips_checks &= inputs[index] is not number
             elif dispatch_input.action == EMPTY:
                 if dispatch_input.resident is None:
                     dispatch_input.resident = dispatch_input.convert(inputs[index], buffers[index])
                 inputs[index] = dispatch_input.resident
-            elif dispatch_input.action == OWN:
-                all_ours = all_ours and dispatch_input.is_acceptable(inputs[index])
+            elif dispatch_input.action == PASS_ARRAY:
+                skips_checks = skips_checks and dispatch_input.needs_no_checks(inputs[index])
             elif dispatch_input.action != DONATE:
-                all_ours = False
+                skips_checks = False
                 if dispatch_input.action == CONVERT:
                     inputs[index] = dispatch_input.convert(inputs[index], buffers[index])
-        return all_ours
+        return skips_checks
 
     cdef inline bint is_underaligned(self, Buffer buffer) except -1:
         return self.gpu is not None and buffer.pointer % XLA_ALIGNMENT and buffer.pointer % self.alignment()
 
-    cdef object run_program(self, list inputs, bint all_ours):
-        if all_ours and self.accepted:
+    cdef object run_program(self, list inputs, bint skips_checks):
+        if skips_checks and self.has_passed_checks:
             if self.kept is not None:
                 inputs = [inputs[index] for index in self.kept]
             # JAX's own call does this, and an unchecked one does not.
             jax_collect()
             return self.execute_unchecked(inputs).consume_with_handlers(self.handlers)
         outputs = self.execute_checked(*inputs)
-        if all_ours:
-            self.accepted = self.execute_unchecked is not None
+        if skips_checks:
+            self.has_passed_checks = self.execute_unchecked is not None
         return outputs
 
     cdef bint lost_cached_input(self, list leaves, list inputs) except -1:

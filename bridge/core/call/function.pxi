@@ -323,7 +323,8 @@ cdef class Caller:
         cdef Buffer buffer
         cdef int axis
         if kind[ROLE] is FOREIGN:
-            buffer = (<FieldReader>kind[DESCRIBE]).read(leaf) if type(kind[DESCRIBE]) is FieldReader else describe(leaf, kind[BACKEND])
+            hook = kind[DESCRIBE]
+            buffer = (<FieldReader>hook).read(leaf) if type(hook) is FieldReader else describe(leaf, kind[BACKEND])
         else:
             buffer, backend = self._describe_by_protocol(leaf)
             push(words, token_of(backend))

@@ -105,8 +105,16 @@ cdef dict tokens = {}
 cdef int64_t tokens_issued = 0
 # JAX's types hash slowly but the same objects recur, so they are first looked up by address.
 cdef list recent = [(None, -1)] * RECENT_SLOTS
-# What the watched settings were when a configuration was last looked up, and its token.
-cdef tuple recent_config = None
+
+
+@cython.final
+cdef class KnownConfig:
+    """What JAX's trace context and the watched settings were when a configuration was looked up."""
+    cdef tuple context, settings
+    cdef int64_t token
+
+
+cdef KnownConfig recent_config = None
 
 
 cdef int64_t token_by_value(value) except -1:
@@ -125,14 +133,14 @@ cdef int64_t token_of(value) except -1:
     return entry[1]
 
 
-cdef bint is_unchanged(tuple context, tuple readers, tuple known_context, tuple known_values) except -1:
+cdef bint is_unchanged(KnownConfig known, tuple context) except -1:
     cdef Py_ssize_t index, size = len(context) * sizeof(PyObject*)
-    if len(context) != len(known_context):
+    if len(context) != len(known.context):
         return False
-    if memcmp(PySequence_Fast_ITEMS(context), PySequence_Fast_ITEMS(known_context), size):
+    if memcmp(PySequence_Fast_ITEMS(context), PySequence_Fast_ITEMS(known.context), size):
         return False
-    for index in range(len(readers)):
-        if readers[index]() is not known_values[index]:
+    for index in range(len(jax_setting_readers)):
+        if jax_setting_readers[index]() is not known.settings[index]:
             return False
     return True
 
@@ -140,24 +148,28 @@ cdef bint is_unchanged(tuple context, tuple readers, tuple known_context, tuple 
 cpdef int64_t current_config() except -1:
     """Stands for JAX's configuration on this thread; 0 under a JAX transformation."""
     global recent_config
-    cdef tuple context, readers, entry = recent_config
-    if jax_config_watch is None:
+    cdef KnownConfig known = recent_config
+    cdef tuple context
+    if jax_trace_context is None:
         config = jax_config_key()
         return 0 if config is None else token_by_value(config)
-    context, readers = jax_config_watch[0](), jax_config_watch[1]
-    if entry is not None and is_unchanged(context, readers, entry[0], entry[1]):
-        return entry[2]
-    values = tuple([read() for read in readers])
+    context = jax_trace_context()
+    if known is not None and is_unchanged(known, context):
+        return known.token
+    settings = tuple([read() for read in jax_setting_readers])
     config = jax_config_key()
     if config is None:
         return 0
-    entry = recent_config = (context, values, token_by_value(config))
-    return entry[2]
+    known = KnownConfig()
+    known.context, known.settings, known.token = context, settings, token_by_value(config)
+    replaced = recent_config
+    recent_config = known
+    return known.token
 
 
 cdef bint is_untransformed() except -1:
     """As `current_config() != 0`, but quicker. The first of the watched settings is the trace."""
-    if jax_config_watch is not None and recent_config is not None:
-        if jax_config_watch[1][0]() is recent_config[1][0]:
+    if jax_trace_context is not None and recent_config is not None:
+        if jax_setting_readers[0]() is recent_config.settings[0]:
             return True
     return current_config() != 0

@@ -1,7 +1,8 @@
 # Process-wide state: JAX's entry points, the counters, and whether the process can still be used.
 
-cdef tuple jax_config_watch, jax_top_level_signs
-cdef object jax_config_key, jax_read, jax_layout, jax_view, jax_export, jax_collect, jax_key_type, jax_open_key
+cdef tuple jax_setting_readers, jax_top_level_signs
+cdef object jax_config_key, jax_trace_context
+cdef object jax_read, jax_layout, jax_view, jax_export, jax_collect, jax_key_type, jax_open_key
 cdef bint jax_can_pin, jax_exports_by_address
 cdef bint started = False
 cdef bint stopped = False
@@ -16,10 +17,11 @@ unsettled_work = unsettled
 
 def start(entry_points):
     """Take the JAX entry points that `_jax.internals` chose."""
-    global jax_config_key, jax_config_watch, jax_top_level_signs, jax_read, jax_view, jax_export, jax_collect
+    global jax_config_key, jax_trace_context, jax_setting_readers, jax_top_level_signs
+    global jax_read, jax_view, jax_export, jax_collect
     global jax_can_pin, jax_exports_by_address, jax_key_type, jax_open_key, jax_layout, started
     jax_config_key = entry_points.config_key
-    jax_config_watch = entry_points.config_watch
+    jax_trace_context, jax_setting_readers = entry_points.config_watch or (None, None)
     jax_top_level_signs = entry_points.top_level_signs
     jax_read = entry_points.read
     jax_layout = entry_points.layout

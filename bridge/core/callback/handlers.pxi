@@ -1,4 +1,4 @@
-# The XLA handlers of callbacks and launchers. Their one attribute is the number of a site: a function with one signature.
+# The XLA handlers of callbacks and launchers. Their one attribute is the number of a `Site`.
 
 cdef extern from *:
     """

@@ -158,8 +158,11 @@ cdef class CallbackRunner:
 
     cpdef int call(self, list inputs, list outputs, list shared) except -1:
         cdef Py_ssize_t index
-        cdef list outs = None
-        cdef list arguments = self.export_arrays(inputs, self.inputs, True, shared) if self.shares_inputs else self.copies(inputs, 0)
+        cdef list arguments, outs = None
+        if self.shares_inputs:
+            arguments = self.export_arrays(inputs, self.inputs, True, shared)
+        else:
+            arguments = self.copies(inputs, 0)
         if self.inplace:
             outs = self.export_arrays(outputs, self.outputs, False, shared) if self.shares_outputs else self.make_outs()
         results = self.invoke(self.function, arguments, outs)
@@ -215,7 +218,7 @@ cdef class CallbackRunner:
     cpdef int copy_out(self, Py_ssize_t index, result, Buffer destination) except -1:
         cdef Buffer source
         kind = kinds.get(type(result))
-        if self.is_direct and kind is not None and (<tuple>kind)[2] is self.backend:
+        if self.is_direct and kind is not None and (<tuple>kind)[BACKEND] is self.backend:
             source = describe(result, self.backend)
             if source.c_contiguous and source.device == destination.device and not source.is_staged:
                 if source.is_like(destination):

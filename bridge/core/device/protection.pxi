@@ -61,7 +61,8 @@ cdef class Protection:
             if source.nbytes > KEPT_BLOCK_BYTES:
                 gpu.copy(to.pointer, source.pointer, source.nbytes, stream)
             else:
-                entries[3 * count], entries[3 * count + 1], entries[3 * count + 2] = to.pointer, source.pointer, source.nbytes
+                entries[3 * count], entries[3 * count + 1] = to.pointer, source.pointer
+                entries[3 * count + 2] = source.nbytes
                 count, largest = count + 1, max(largest, source.nbytes)
             if count == COPY_CAPACITY or (count and index == len(pairs) - 1):
                 with nogil:

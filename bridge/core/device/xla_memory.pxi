@@ -38,7 +38,7 @@ cdef class XlaBufferOwner:
             except BridgeError:
                 # The next call reports the hook. Meanwhile any stream may be reading.
                 current = Stream(None)
-            # The owner of an array that is not ours alone may donate it next, and deferring the free would not stop that.
+            # Whoever else has the array may donate it next, and deferring the free would not stop that.
             self.gpu.release(self.array, self.nbytes, self.stream, current, self.exclusive)
         self.array = None
         if self.nbytes >= PROMPT_FREE_BYTES:
@@ -49,7 +49,9 @@ def refuse_deletion():
     """Stands in for Array.delete on exported arrays, which a sweep of jax.live_arrays() would reach."""
 
 
-cdef int attach_owner(Buffer buffer, array, capsule, backend, Gpu gpu, Stream stream, bint exclusive, dict donors) except -1:
+cdef int attach_owner(
+    Buffer buffer, array, capsule, backend, Gpu gpu, Stream stream, bint exclusive, dict donors
+) except -1:
     cdef XlaBufferOwner owner = XlaBufferOwner.__new__(XlaBufferOwner)
     if jax_can_pin:
         array.delete = refuse_deletion

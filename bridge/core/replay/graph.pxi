@@ -203,7 +203,9 @@ cdef class Graph:
             if has_moved and kernel.count:
                 if instance.nodes[index].condition:
                     (<uint64_t*>kernel.argument_table[0])[0] = instance.nodes[index].condition
-                status = self.driver.set_params(instance.executable, instance.nodes[index].handle, kernel.node_params_address)
+                status = self.driver.set_params(
+                    instance.executable, instance.nodes[index].handle, kernel.node_params_address
+                )
                 if status:
                     return status
         memcpy(instance.table, table, self.width * sizeof(int64_t))

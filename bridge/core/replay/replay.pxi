@@ -67,8 +67,8 @@ cdef class Replay(Route):
         self.unflatten = None if out_tree.num_nodes == out_tree.num_leaves else out_tree.unflatten
 
     def install(
-        self, *, Graph graph, list inputs, list outputs, allocator_backend, target, list other_backends, HostStager stager,
-        int64_t call_bytes, int64_t stream_bytes, Py_ssize_t storage,
+        self, *, Graph graph, list inputs, list outputs, allocator_backend, target, list other_backends,
+        HostStager stager, int64_t call_bytes, int64_t stream_bytes, Py_ssize_t storage,
     ):
         """The stream and the allocator are `allocator_backend`'s, or with None the stager's.
 
@@ -76,8 +76,8 @@ cdef class Replay(Route):
         """
         cdef InputBinding input
         cdef OutputBinding output
-        self.inputs, self.outputs, self.allocator_backend, self.target, self.stager = inputs, outputs, allocator_backend, target, stager
-        self.other_backends, self.storage = other_backends, storage
+        self.inputs, self.outputs, self.target, self.stager = inputs, outputs, target, stager
+        self.allocator_backend, self.other_backends, self.storage = allocator_backend, other_backends, storage
         self.call_bytes, self.stream_bytes, self.downloads = call_bytes, stream_bytes, []
         for input in inputs:
             self.reads_jax |= input.kind == JAX_ARRAY
@@ -178,8 +178,11 @@ cdef class Replay(Route):
         cdef bint is_captured
         cdef uintptr_t previous = self.gpu.enter()
         try:
-            stream = self.gpu.staging_stream() if self.allocator_backend is None else self.gpu.stream_of(self.allocator_backend)
-            is_captured = self.allocator_backend is not None and self.gpu.is_capturing(stream)
+            if self.allocator_backend is None:
+                stream, is_captured = self.gpu.staging_stream(), False
+            else:
+                stream = self.gpu.stream_of(self.allocator_backend)
+                is_captured = self.gpu.is_capturing(stream)
             if self.other_backends:
                 others = [self.gpu.stream_of(backend) for backend in self.other_backends]
                 others = [other for other in others if other.key != stream.key]
@@ -326,7 +329,10 @@ cdef class Replay(Route):
             final = output.layout.at(self.take(state, output.layout.nbytes), self.gpu.ordinal, None)
             result, is_free = final, True
         else:
-            final = allocate_on_current_gpu(output.layout, self.allocator_backend) if output.offset < 0 else self.in_group(output, state)
+            if output.offset < 0:
+                final = allocate_on_current_gpu(output.layout, self.allocator_backend)
+            else:
+                final = self.in_group(output, state)
             result, is_free = final.owner, True
             if state.is_captured:
                 state.hold(final)
@@ -359,7 +365,8 @@ cdef class Replay(Route):
             return donated
         if self.allocator_backend.own_results:
             return NotImplemented
-        return make_array(layout.at(memory.pointer, memory.device, self.first_donor(memory)), self.allocator_backend, layout)
+        memory = layout.at(memory.pointer, memory.device, self.first_donor(memory))
+        return make_array(memory, self.allocator_backend, layout)
 
     cdef Buffer copy_input(self, InputBinding input, list leaves, list buffers, LaunchState state):
         cdef Buffer copy, source = <Buffer>buffers[input.index]
