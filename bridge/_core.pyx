@@ -10,7 +10,7 @@ cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject, Py_SIZE
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from cpython.pythread cimport (
     WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
@@ -52,6 +52,7 @@ include "core/device/xla_memory.pxi"
 include "core/device/views.pxi"
 include "core/device/host_staging.pxi"
 include "core/device/protection.pxi"
+include "core/call/tree_pattern.pxi"
 include "core/call/dispatch.pxi"
 include "core/call/signature.pxi"
 include "core/callback/ffi.pxi"

@@ -40,6 +40,48 @@ def test_calls_that_share_a_route_have_one_signature_and_the_same_leaves():
     assert 30 < len(signatures) < len(calls)
 
 
+Twin = collections.namedtuple("Twin", "a b")
+
+
+@jax.tree_util.register_pytree_node_class
+class Reversed(collections.namedtuple("Reversed", "a b")):
+    def tree_flatten(self):
+        return (self.b, self.a), None
+
+    @classmethod
+    def tree_unflatten(cls, unused, children):
+        return cls(*children[::-1])
+
+
+def similar_trees():
+    """Each differs from some other in one respect. No two leaves are the same object."""
+    a, b, c = (np.full(2, value, np.float32) for value in range(3))
+    inner = [a, 1.0, len, None, (), [], {}, (a,), [a], (a, b), [a, b], [b, a], (a, b, c), (a, None), (None, a)]
+    inner += [Pair(a, b), Twin(a, b), Reversed(a, b), {"a": a}, {"b": a}, {"a": None}, {1: a}, {"a": a, "b": b}]
+    inner += [{"b": a, "a": b}, {"a": a, "c": b}, collections.OrderedDict(b=a, a=b), {"a": [a], "b": b}]
+    return [{"tree": tree} for tree in inner]
+
+
+def test_a_tree_is_read_as_jax_reads_it_whatever_came_before():
+    f, trees, routes = jb.wrap(lambda tree: np.float32(0)), similar_trees(), {}
+    for earlier, tree in itertools.product(trees, repeat=2):
+        for each in (earlier, tree):
+            route = f._find_route((each,), {}, leaves := [], [])
+            assert list(map(id, leaves)) == [id(leaf) for leaf in jax.tree.leaves(each) if leaf is not len]
+            wanted = jax.tree.structure(each), list(map(type, jax.tree.leaves(each)))
+            assert routes.setdefault(route, wanted) == wanted
+    assert len(routes) == len(trees) - 2
+
+
+def test_jax_does_not_flatten_a_plain_tree_like_the_last(monkeypatch):
+    f, x, flattened = jb.wrap(lambda tree, scale: tree["w"][0].b * scale), np.ones(2, np.float32), []
+    monkeypatch.setattr(jb._core, "tree_flatten", lambda tree: flattened.append(tree) or jax.tree.flatten(tree))
+    f({"w": [Pair(x, x)], "none": None}, scale=2.0)
+    assert flattened
+    flattened.clear()
+    assert f({"none": None, "w": [Pair(x, x + 1)]}, scale=3.0).tolist() == [6, 6] and not flattened
+
+
 def test_a_call_is_intercepted_when_python_says_so():
     torch = pytest.importorskip("torch")
     values = [torch.ones(2), torch.ones(2, requires_grad=True), np.ones(2, np.float32)]

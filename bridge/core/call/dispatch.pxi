@@ -99,6 +99,8 @@ cdef class Route:
     cdef public object announce
     # Whether it only hands the call to a backend. Then the buffers of that backend's arrays are None.
     cdef public bint is_intercepted
+    # The structure of its arguments, if a pattern can stand for it.
+    cdef TreePattern pattern
 
     def run(self, leaves, buffers):
         """A route that is written in Python alone supplies this in place of `launch`."""
@@ -274,8 +276,6 @@ cdef class Dispatch(Route):
         if skips_checks and self.has_passed_checks:
             if self.kept is not None:
                 inputs = [inputs[index] for index in self.kept]
-            # JAX's own call does this, and an unchecked one does not.
-            jax_collect()
             return self.execute_unchecked(inputs).consume_with_handlers(self.handlers)
         outputs = self.execute_checked(*inputs)
         if skips_checks:

@@ -44,11 +44,15 @@ cdef int release_owners(list owners) except -1:
     return 0
 
 
-cdef bint all_leaves(tuple args) except -1:
+cdef inline bint is_known_leaf(value) except -1:
     # A subclass of partial can be a pytree node, and a type without a backend can become one.
+    kind = kinds.get(type(value))
+    return kind is not None and (<tuple>kind)[ROLE] is not FUNCTION and (<tuple>kind)[ROLE] is not PROTOCOL
+
+
+cdef bint all_leaves(tuple args) except -1:
     for arg in args:
-        kind = kinds.get(type(arg))
-        if kind is None or (<tuple>kind)[ROLE] is FUNCTION or (<tuple>kind)[ROLE] is PROTOCOL:
+        if not is_known_leaf(arg):
             return False
     return True
 
@@ -95,6 +99,7 @@ cdef class Caller:
     cdef dict _routes, _splits
     # Loops repeat a signature, and an object that has been hashed once is quicker to look up.
     cdef bytes _latest_key
+    cdef TreePattern _latest_pattern
     cdef public bint _has_no_statics
     # The name of the one backend that may intercept a call; None for any.
     cdef public object _interceptor
@@ -201,9 +206,13 @@ cdef class Caller:
                 if interceptor is not None and interceptor is not NOBODY:
                     self._refuse_lost_gradients(args, kwargs)
                 route = self._build_route(args, kwargs, extras, interceptor, config_id)
+                if type(key) is tuple and (treedef := key[1]) is not None and (pattern := pattern_of(treedef)):
+                    (<TreePattern>pattern).treedef, route.pattern = treedef, pattern
                 self._routes[key] = route
                 if len(self._routes) > ROUTE_LIMIT:
                     self._routes.pop(next(iter(self._routes)), None)
+            replaced = self._latest_pattern
+            self._latest_pattern = route.pattern
             return route
         # Only now is it worth finding out which argument is at fault.
         try:
@@ -234,6 +243,7 @@ cdef class Caller:
         cdef list statics = None, dynamic
         cdef Buffer buffer
         cdef Words words
+        cdef TreePattern pattern = self._latest_pattern
         asked = taker = array_specs = None
         positions, names = self._split(args, kwargs)
         if positions or names:
@@ -249,10 +259,12 @@ cdef class Caller:
             for name in names:
                 statics += (type(kwargs[name]), kwargs[name])
                 kwargs[name] = None
-        if kwargs or not all_leaves(args):
-            flat, tree = flatten((args, kwargs))
-        else:
+        if not kwargs and all_leaves(args):
             flat, tree = args, None
+        elif pattern is not None and pattern.flatten((args, kwargs), flat := []):
+            tree = pattern.treedef
+        else:
+            flat, tree = flatten((args, kwargs))
         open_words(&words)
         try:
             push(&words, config_id)

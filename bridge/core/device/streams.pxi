@@ -140,14 +140,13 @@ cdef class Gpu(Context):
         cdef uintptr_t xla = self.compute_stream()
         return self.order(xla, stream.handle()) if xla else 0
 
-    cdef int release(self, array, int64_t nbytes, Stream stream, Stream current, bint may_defer) except -1:
-        """Let go of an exported array once XLA is ordered after the stream it went to and the current one.
+    cdef int defer(self, array, int64_t nbytes, Stream stream) except -1:
+        """Keep an exported array until XLA is next ordered after the stream that it went to.
 
-        XLA reuses freed memory at once and knows nothing of other streams. Small results are kept until
-        the stream's next call, whose own event covers them.
+        XLA reuses freed memory at once and knows nothing of other streams. The event of that stream's next call
+        covers all the small results that were dropped before it.
         """
         cdef DeferredFrees fresh, deferred = self.deferred_frees.get(stream.key)
-        cdef uintptr_t previous
         if deferred is None:
             fresh = DeferredFrees.__new__(DeferredFrees)
             fresh.stream, fresh.arrays = stream, []
@@ -156,10 +155,11 @@ cdef class Gpu(Context):
         deferred.nbytes += nbytes
         self.deferred_count += 1
         self.deferred_bytes += nbytes
-        if may_defer and current.key == stream.key and not self.is_crowded():
-            return 0
-        # The caller still holds `array`, so it outlasts every wait below.
-        previous = self.enter()
+        return 0
+
+    cdef int order_release(self, Stream stream, Stream current, bint may_defer) except -1:
+        """For an array that has just been deferred on `stream`. The caller holds it, so it outlasts these waits."""
+        cdef uintptr_t previous = self.enter()
         try:
             if current.key != stream.key:
                 self.free_deferred(current)

@@ -19,30 +19,41 @@ cdef class XlaBufferOwner:
     cdef bint exclusive
 
     def __dealloc__(self):
-        cdef ThreadState state
         self.capsule = None
         if stopped:
             return
         if self.gpu is None:
-            self.give_back()
+            self.drop_array()
         else:
-            state = self.gpu.begin_freeing()
             self.give_back()
-            self.gpu.end_freeing(state)
 
     cdef void give_back(self) noexcept:
         cdef Stream current
-        if self.gpu is not None:
-            try:
-                current = self.gpu.stream_of(self.backend)
-            except BridgeError:
-                # The next call reports the hook. Meanwhile any stream may be reading.
-                current = Stream(None)
-            # Whoever else has the array may donate it next, and deferring the free would not stop that.
-            self.gpu.release(self.array, self.nbytes, self.stream, current, self.exclusive)
+        cdef ThreadState state
+        try:
+            current = self.gpu.stream_of(self.backend)
+        except BridgeError:
+            # The next call reports the hook. Meanwhile any stream may be reading.
+            current = Stream(None)
+        self.gpu.defer(self.array, self.nbytes, self.stream)
+        # Whoever else has the array may donate it next, and deferring the free would not stop that.
+        cdef bint stays_deferred = self.exclusive and current.key == self.stream.key and not self.gpu.is_crowded()
+        if stays_deferred and self.nbytes < PROMPT_FREE_BYTES:
+            self.array = None
+            return
+        state = self.gpu.begin_freeing()
+        try:
+            if not stays_deferred:
+                self.gpu.order_release(self.stream, current, self.exclusive)
+            self.drop_array()
+        finally:
+            self.gpu.end_freeing(state)
+
+    cdef inline int drop_array(self) except -1:
         self.array = None
         if self.nbytes >= PROMPT_FREE_BYTES:
             jax_collect()
+        return 0
 
 
 def refuse_deletion():
