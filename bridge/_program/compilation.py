@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
@@ -31,7 +32,7 @@ from jaxbridge._program.precision import Precision
 from jaxbridge._program.recompilation import Recompilations
 from jaxbridge._program.source import Source
 
-_DISABLED_PASSES = "xla_disable_hlo_passes"
+_DISABLED_PASSES, _MIN_GRAPH_SIZE = "xla_disable_hlo_passes", "xla_gpu_graph_min_graph_size"
 _SMALL_BYTES = 1 << 20
 
 
@@ -155,7 +156,7 @@ def _compile(
 ) -> Program:
     traced, lowered, precision = lower(source, call, specs, device, precision)
     scoped, own = _scope_callbacks(source, lowered, precision), internals.compiler_options(lowered)
-    added = {} if devices.location_of(device) in (HOST, None) else _gpu_options(own)
+    added = {} if devices.location_of(device) in (HOST, None) else _gpu_options(own, traced.jaxpr.jaxpr)
     added |= {} if original is None else command_buffers.OFF
     with precision.scope(), on_device(device), trees.keep_flat():
         compiled = scoped.compile(added or None)
@@ -163,13 +164,27 @@ def _compile(
     return replace(program, original=original)
 
 
-def _gpu_options(own: dict[str, Any]) -> dict[str, object]:
+def _gpu_options(own: dict[str, Any], jaxpr: Jaxpr) -> dict[str, object]:
     # With this pass the host computes the addresses of slices from a loop's counter, which no recording can do.
     flagged = re.findall(rf"--{_DISABLED_PASSES}=(\S*)", os.environ.get("XLA_FLAGS", ""))
     passes = [*flagged[-1:], own.get(_DISABLED_PASSES), "dynamic-slice-annotator"]
     options: dict[str, object] = {_DISABLED_PASSES: ",".join(filter(None, passes))}
+    # Without that pass a loop's body has fewer thunks, and below XLA's own minimum of five it gets no command buffer.
+    if _MIN_GRAPH_SIZE not in own and _MIN_GRAPH_SIZE not in os.environ.get("XLA_FLAGS", "") and _has_loop(jaxpr):
+        options[_MIN_GRAPH_SIZE] = 3
     # To time kernels XLA waits until no program runs on the GPU, which inside a callback would be for ever.
     return options | {"xla_gpu_autotune_level": 0} if _core.in_callback() else options
+
+
+def _has_loop(jaxpr: Jaxpr) -> bool:
+    seen, waiting = set[Jaxpr](), [jaxpr]
+    while waiting:
+        for equation in waiting.pop().eqns:
+            if equation.primitive.name in ("scan", "while"):
+                return True
+            waiting += (inner := set(jaxprs_in_params(equation.params)) - seen)
+            seen |= inner
+    return False
 
 
 def _scope_callbacks(source: Source, lowered: jax.stages.Lowered, precision: Precision) -> jax.stages.Lowered:

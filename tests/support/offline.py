@@ -59,9 +59,10 @@ def serialized(fn, *args, donated=(), options=None):
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     # JAX asks for a running client to lower a callback, but does not use it.
     with mock.patch.object(mlir.ModuleContext, "get_backend", lambda *args, **kwargs: jax.devices("cpu")[0].client):
-        lowered = jax.jit(fn, donate_argnums=donated).lower(*specs)
+        traced = jax.jit(fn, donate_argnums=donated).trace(*specs)
+        lowered = traced.lower()
     lowered._lowering.compile_args["host_callbacks"] = ()
-    compiled = lowered.compile(compilation._gpu_options({}) if options is None else options)
+    compiled = lowered.compile(compilation._gpu_options({}, traced.jaxpr.jaxpr) if options is None else options)
     return bytes(compiled.runtime_executable().serialize())
 
 

@@ -21,6 +21,7 @@ from programs import PROGRAMS
 import jaxbridge as jb
 from jaxbridge import _core
 from jaxbridge._jax import command_buffers
+from jaxbridge._program import compilation
 from jaxbridge._recording import executable, library_calls, riegeli, schedule, schema, summary
 from jaxbridge._recording.errors import NotReplayableError
 from jaxbridge._recording.graph import Callback, Captured, Exit, Graph, Kernel, LibraryCall, Role, Switch, While
@@ -183,6 +184,22 @@ def chain(x):
 )
 def test_which_arguments_a_command_buffer_may_copy(fn, options, exposed):
     assert summary.summarise(read(fn, X, X, options=options)).exposed == exposed
+
+
+@pytest.mark.parametrize(
+    ("fn", "own", "flags", "size"),
+    [
+        (jnp.sin, {}, "", None),
+        (lambda x: jax.jit(lambda x: lax.cond(x[0] > 0, lambda x: looped(x)[0], jnp.sin, x))(x), {}, "", 3),
+        (lambda x: lax.map(jnp.sin, x), {}, "", 3),
+        (lambda x: lax.map(jnp.sin, x), {"xla_gpu_graph_min_graph_size": 9}, "", None),
+        (lambda x: lax.map(jnp.sin, x), {}, "--xla_gpu_graph_min_graph_size=9", None),
+    ],
+)
+def test_a_loop_gets_smaller_command_buffers_unless_the_user_has_chosen(monkeypatch, fn, own, flags, size):
+    jaxpr = jax.make_jaxpr(fn)(X).jaxpr
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert compilation._gpu_options(own, jaxpr).get("xla_gpu_graph_min_graph_size") == size
 
 
 def on_host(x):
