@@ -161,6 +161,10 @@ def make_wait(stream: Stream | None, array: jax.Array) -> int: ...
 def export_array(
     array: jax.Array, backend: Backend | None, gpu: Gpu | None, stream: Stream | None, exclusive: bool
 ) -> Buffer: ...
+
+HANDLE_DTYPE: np.dtype
+handle_like_views: Mapping[int, jax.Array]
+
 def import_view(buffer: Buffer, device: jax.Device) -> jax.Array: ...
 
 @final

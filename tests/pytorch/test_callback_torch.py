@@ -182,6 +182,13 @@ def test_a_tape_is_freed_though_its_derivative_never_comes(device, how):
     assert not saved.alive
 
 
+def test_the_search_for_handles_reads_no_view_of_a_freed_argument(device, counted):
+    tapes, f = jb._runtime.tapes, jb.wrap(lambda x: x.sum(dtype=jnp.int32), replay=False)
+    before = len(list(tapes._live_handles()))
+    f(torch.zeros(tapes.HANDLE_WIDTH, dtype=torch.uint16, device=device))
+    assert counted("views_created") == 1 and len(list(tapes._live_handles())) <= before
+
+
 def test_random_states_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(jb._runtime.tapes, "_SPARE_STATES", 4)
     cb = callback(torch.nn.functional.dropout)

@@ -4,11 +4,19 @@
 cdef enum:
     VIEW_LIMIT = 2048
 
+# The search for tapes' handles reads live arrays of their dtype, and must leave these views out. By id.
+handle_like_views = weakref.WeakValueDictionary()
+cdef DTypeInfo HANDLE = dtype_info_of(numpy.dtype(numpy.uint16))
+HANDLE_DTYPE = HANDLE.dtype
+
 
 cpdef object import_view(Buffer buffer, device):
     """A new non-owning JAX view of shareable memory."""
     counts.views_created += 1
-    return jax_view(buffer.with_owner(None), device)
+    view = jax_view(buffer.with_owner(None), device)
+    if buffer.dtype_info is HANDLE:
+        handle_like_views[id(view)] = view
+    return view
 
 
 @cython.final
