@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import gc
 import os
@@ -79,6 +80,7 @@ def pytest_collection_modifyitems(items):
         return params.get("route") == "replay" and not (is_simulated or item.get_closest_marker("gpu"))
 
     items[:] = [item for item in items if not is_repeat(item)]
+    items.sort(key=lambda item: item.get_closest_marker("whole_gpu") is not None)
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +107,15 @@ def default_device(request):
     device = jax.devices("cuda" if on_gpu else "cpu")[0]
     jax.config.update("jax_default_device", None if device == jax.devices()[0] else device)
     return device
+
+
+@pytest.fixture(autouse=True)
+def gpu_lock(request, tmp_path_factory):
+    """No other worker's test uses the GPU during one that is marked `whole_gpu`."""
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        if request.node.get_closest_marker("gpu"):
+            fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(autouse=True)

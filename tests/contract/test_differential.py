@@ -204,11 +204,12 @@ SANITIZED = ["inputs and constants as results", "comparison", "hvp", "real fft a
 NESTED_SANITIZED = 4
 
 
+# The sanitizer faults in a conditional node, even one from plain CUDA, if another process uses the GPU meanwhile.
+@pytest.mark.whole_gpu
 def test_a_sample_passes_compute_sanitizer():
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
         pytest.skip("needs compute-sanitizer")
-    # The sanitizer faults in a WHILE node, even one from plain CUDA, if another process uses the GPU meanwhile.
     # Without a pool each array is an allocation of its own, so an overrun is seen.
     code = f"""
 import faulthandler; faulthandler.dump_traceback_later(120, exit=True)
@@ -223,7 +224,7 @@ for name in {SANITIZED}:
     results = [f(0.5 + seed, *map(cp.asarray, PROGRAMS[name].values(seed))) for seed in range(3)]
     jb.synchronize()
 for seed in range({NESTED_SANITIZED}):
-    program = nested_program(seed, loops=False)
+    program = nested_program(seed)
     f = jb.wrap(program.jitted(), replay=True)
     results = [f(*map(cp.asarray, program.values(number))) for number in range(3)]
     jb.synchronize()

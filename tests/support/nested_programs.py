@@ -10,17 +10,15 @@ from programs import Program
 SHAPES = [(64,), (64,), (3,), (5000,)]
 
 
-def _statement(rng, depth, loops):
+def _statement(rng, depth):
     """A function from a tuple of arrays to another like it."""
     at, other, number = rng.randrange(len(SHAPES)), rng.randrange(len(SHAPES)), rng.randrange(1, 99)
     kinds = ["mix", "table", "swap", "update", "sort", "constant"]
     kind = rng.choice(["while", "scan", "counted", "cond", "switch"] if depth and rng.random() < 0.7 else kinds)
-    kind = "cond" if kind == "while" and not loops else kind
-    blocks = [_block(rng, depth - 1, loops) for _ in range({"cond": 2, "switch": 3}.get(kind, kind not in kinds))]
+    blocks = [_block(rng, depth - 1) for _ in range({"cond": 2, "switch": 3}.get(kind, kind not in kinds))]
     table = np.array([rng.randrange(1000) for _ in range(SHAPES[at][0])], np.int32)
     # The longer counts are not unrolled in full.
     count = rng.choice([0, 1, 2, 5, 211] if depth == 1 else [1, 2, 3])
-    count = count if loops else min(count, 1)
 
     def put(state, value):
         return (*state[:at], value, *state[at + 1 :])
@@ -54,8 +52,8 @@ def _statement(rng, depth, loops):
     return run
 
 
-def _block(rng, depth, loops):
-    statements = [_statement(rng, depth, loops) for _ in range(rng.randrange(1, 3))]
+def _block(rng, depth):
+    statements = [_statement(rng, depth) for _ in range(rng.randrange(1, 3))]
 
     def run(state):
         for statement in statements:
@@ -65,10 +63,9 @@ def _block(rng, depth, loops):
     return run
 
 
-def nested_program(seed, loops=True):
-    """Without `loops` it has only counted ones that are short enough to be unrolled."""
+def nested_program(seed):
     rng = random.Random(seed)
-    first, second = _block(rng, 3, loops), _block(rng, 2, loops)
+    first, second = _block(rng, 3), _block(rng, 2)
 
     def fn(*state):
         results = second(first(state))
