@@ -204,7 +204,8 @@ SANITIZED = ["inputs and constants as results", "comparison", "hvp", "real fft a
 NESTED_SANITIZED = 4
 
 
-# The sanitizer faults in a conditional node, even one from plain CUDA, if another process uses the GPU meanwhile.
+# While another process uses the GPU, a WHILE node faults under the sanitizer, even one from plain CUDA. Nested SWITCH
+# nodes of ours have once failed in the same way: an illegal address, for which the sanitizer reports no error.
 @pytest.mark.whole_gpu
 def test_a_sample_passes_compute_sanitizer():
     sanitizer = shutil.which("compute-sanitizer")
