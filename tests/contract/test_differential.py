@@ -204,8 +204,8 @@ SANITIZED = ["inputs and constants as results", "comparison", "hvp", "real fft a
 NESTED_SANITIZED = 4
 
 
-# While another process uses the GPU, a WHILE node faults under the sanitizer, even one from plain CUDA. Nested SWITCH
-# nodes of ours have once failed in the same way: an illegal address, for which the sanitizer reports no error.
+# While another process uses the GPU, a conditional node can give an illegal address under the sanitizer, which itself
+# reports no error. A WHILE node from plain CUDA does so too; for nested SWITCH nodes that is not confirmed.
 @pytest.mark.whole_gpu
 def test_a_sample_passes_compute_sanitizer():
     sanitizer = shutil.which("compute-sanitizer")
