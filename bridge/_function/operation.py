@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import PyTreeDef
 
 from jaxbridge import _core
 from jaxbridge._arrays.asarray import asarray
@@ -22,7 +21,7 @@ from jaxbridge._function.caller import Caller
 from jaxbridge._function.linearization import Linearization
 from jaxbridge._jax import internals
 from jaxbridge._jax.callback_effect import EFFECT
-from jaxbridge._program import derivatives, tracing
+from jaxbridge._program import custom_rules, derivatives, tracing
 from jaxbridge._program.arguments import Argument, Call, examine, flat_call
 from jaxbridge._program.packing import Packed
 from jaxbridge._program.placement import choose_target
@@ -34,17 +33,37 @@ _DERIVED_LIMIT = 64
 
 
 class _Origin(NamedTuple):
-    """An operation's first call, and the derivations since. Each is a method's name and its arguments."""
+    """An operation's first call, its trace, and the derivations since. Each is a method's name and its arguments."""
 
     router: Router
     call: Call
     config: ExecutionConfig
-    out_tree: PyTreeDef
+    trace: tracing.Trace
     derivations: tuple[tuple[Any, ...], ...]
 
     def call_with(self, shapes: Sequence[Shape]) -> Call:
         pairs = zip(self.call.arguments, shapes, strict=False)
         return replace(self.call, arguments=[replace(argument, shape=tuple(shape)) for argument, shape in pairs])
+
+    def checked(self, derivative: derivatives.Flat) -> derivatives.Flat:
+        """Have a derivative raise while it is traced, if its custom rules may read other values than the call did."""
+
+        def if_unchanged(*leaves: object) -> Sequence[Any]:
+            source, (placement, precision) = self.router.source, self.config
+            is_forced, cause = self.router.options.device is not None, None
+            try:
+                now = tracing.trace(source, self.call, placement.device, is_forced, precision, anew=True)
+            except Exception as error:
+                cause = error
+            if cause or not custom_rules.is_same(self.trace.staged, now.staged):
+                raise BridgeRuntimeError(
+                    f"{source.name}: something that it closes over has changed since it was traced, so its custom "
+                    "derivative rules may not match its results. Pass what changes as an argument, or call "
+                    "jax.clear_caches() after the change and call the function again."
+                ) from cause
+            return derivative(*leaves)
+
+        return if_unchanged if custom_rules.has_custom_rule(self.trace.jaxpr) else derivative
 
 
 class Operation:
@@ -74,7 +93,7 @@ class Operation:
         with settings():
             self._trace = tracing.trace(source, call, device, options.device is not None, config.precision)
             checks_values = (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and not jax.config.jax_disable_jit
-        self._origin = _Origin(router, first_call, config, self._trace.out_tree, ())
+        self._origin = _Origin(router, first_call, config, self._trace, ())
         if self._trace.donates:
             if options.copy is False:
                 raise BridgeBufferError(
@@ -170,7 +189,7 @@ class Operation:
         if any(key[0] == "vmap" for key in origin.derivations):
             raise BridgeTypeError(f"{self.name} was traced for one size of its batch. Trace the call again.")
         operation = Operation(self._backend, origin.router, origin.call_with(shapes), origin.config, self._settings)
-        if operation._trace.out_tree != origin.out_tree:
+        if operation._trace.out_tree != origin.trace.out_tree:
             raise BridgeTypeError(
                 f"{self.name}: for arguments shaped {tuple(shapes)} its results have another structure or other "
                 "static values than it was traced for. Trace each size apart, as torch.compile does with dynamic=False."
@@ -202,13 +221,13 @@ class Operation:
         """Find the arguments by which any of these results may have a derivative."""
         inputs = [at for at, a in enumerate(self._arguments) if a.dtype and jnp.issubdtype(a.dtype, jnp.inexact)]
         # Without a derivative of JAX's to read, any of them may.
-        with suppress(Exception), self._settings(), self._config.precision.tracing(self._trace.constants):
+        with suppress(Exception), self._settings(), self._config.precision.tracing():
             return derivatives.sources(self._trace.jaxpr, inputs, outputs)
         return inputs
 
     def _rule(self, rule: Callable[..., derivatives.Flat]) -> Callable[..., derivatives.Flat]:
         # Only its text shows all of a treedef's nodes, including those that a FlatTree hides.
-        structures = self._origin.call.structure.without_statics(), self._origin.out_tree
+        structures = self._origin.call.structure.without_statics(), self._origin.trace.out_tree
         return functools.partial(rule, is_packed=f"CustomNode({Packed.__name__}[" in str(structures))
 
     def _with_saved(self) -> list[Argument]:
@@ -245,7 +264,8 @@ class Operation:
                 f"{self.name} has a side effect, which its {key[0]} would repeat. "
                 "Move that out of the function, and pass its values as arguments."
             )
-        router = self._router_for(transform(jaxpr, *key[1:]), f"{key[0]}({self.name})")
+        fn = transform(jaxpr, *key[1:])
+        router = self._router_for(fn if key[0] == "vmap" else self._origin.checked(fn), f"{key[0]}({self.name})")
         call = flat_call(arguments, self._numbers + [None] * (len(arguments) - len(self._numbers)))
         derived = Operation(self._backend, router, call, self._config, self._settings)
         derived._origin = self._origin._replace(derivations=(*self._origin.derivations, key))
@@ -256,7 +276,7 @@ class Operation:
         source = Source(jax.jit(fn, compiler_options=self._trace.compiler_options or None), {})
         # The function's own compilations tell of a changing argument.
         source.expects_many_signatures = True
-        source.may_have_statics, source.constants = False, self._trace.constants
+        source.may_have_statics = False
         # The caller has no say in how a cotangent is laid out.
         router = Router(source, replace(self._router.options, copy=None, residuals="recompute"))
         router.retained = self._router.retained

@@ -5,19 +5,14 @@ plain JAX too. It also keeps views, which a later compilation of the same trace 
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbridge._base import dtypes
 from jaxbridge._jax.internals import overrides, private
-
-Copies = dict[tuple[Any, ...], tuple[Callable[[], object], Any]]
-"""By address and layout: a weak reference to the array that owns the memory, and the constant that was made of it."""
 
 _state = threading.local()
 
@@ -31,16 +26,13 @@ class _Copy(np.ndarray):
 
 
 @contextmanager
-def copying(earlier: Copies) -> Iterator[Copies]:
-    """Yield the copies that are made. An array among `earlier` keeps the values that it had then."""
-    previous, made = getattr(_state, "copies", None), Copies()
-    _state.copies = earlier, made
+def copying() -> Iterator[None]:
+    """Remember one trace's copies, by the address and layout of their originals."""
+    previous, _state.copies = getattr(_state, "copies", None), {}
     try:
-        yield made
+        yield
     finally:
         _state.copies = previous
-        for key in [key for key, (owner, _) in made.items() if owner() is None]:
-            del made[key]
 
 
 def has_wide_integers() -> bool:
@@ -74,9 +66,6 @@ def converted(
         refuse_truncation(operand)
     elif weak_type and type(operand) is int and new_dtype == np.int32:
         refuse_truncation(np.asarray(operand))
-    elif type(operand) is np.ndarray and operand.dtype == np.float64 and new_dtype == jax.typeof(operand).dtype:
-        # Its cast would otherwise hide which array this is.
-        operand = _constant(operand)
     return original(operand, new_dtype, weak_type, *args, **kwargs)
 
 
@@ -101,13 +90,11 @@ def _constant(array: np.ndarray) -> object:
         return array
     aval = jax.typeof(array if type(array) is typed else np.asarray(array))
     key = array.ctypes.data, array.strides, array.dtype, aval
-    earlier, made = getattr(_state, "copies", None) or (Copies(), Copies())
-    if key in earlier and earlier[key][0]() is owner:
-        return earlier[key][1]
+    made = {} if getattr(_state, "copies", None) is None else _state.copies
     # JAX stores a constant once if it is the same object each time, but a function may refill an array between uses.
-    if not (key in made and made[key][0]() is owner and _holds(made[key][1], array)):
-        made[key] = weakref.ref(owner), typed(_copy_as(np.asarray(array), aval.dtype), aval=aval)
-    return made[key][1]
+    if not (key in made and _holds(made[key], array)):
+        made[key] = typed(_copy_as(np.asarray(array), aval.dtype), aval=aval)
+    return made[key]
 
 
 def _without_broadcast(array: np.ndarray) -> np.ndarray:

@@ -1,14 +1,12 @@
 """Tracing and lowering one signature, at its precision and on its device."""
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr
 from jax.stages import Lowered, Traced
 
 from jaxbridge import _core
@@ -23,8 +21,6 @@ from jaxbridge._program.precision import Precision, refusal
 from jaxbridge._program.source import Source
 
 Lowering = Callable[[Traced], Lowered] | None
-
-_copies: weakref.WeakKeyDictionary[Jaxpr, constants.Copies] = weakref.WeakKeyDictionary()
 
 
 def specs_of(call: Call, device: Device, forced: bool, precision: Precision) -> list[object]:
@@ -59,7 +55,7 @@ def lower(
         with precision.scope():
             specs = [_spec_of_number(spec) if isinstance(spec, int) else spec for spec in specs]
     try:
-        with precision.tracing(source.constants, version) as copies, on_device(device), gradients.enabled():
+        with precision.tracing(version), on_device(device), gradients.enabled():
             traced, lowered = _trace_and_lower(source, call, specs, device, lowering)
     except constants.InexactError as error:
         raise refusal(source.name, call.arguments, str(error)) from error
@@ -71,13 +67,7 @@ def lower(
         if precision is Precision.WIDE:
             _raise_for_wide_floats(source, call, specs, device, error)
         raise
-    _copies.setdefault(traced.jaxpr, (source.constants or {}) | copies)
     return traced, lowered, precision
-
-
-def constants_of(traced: Traced) -> constants.Copies:
-    """Return what `lower` read of the arrays that the function closes over."""
-    return _copies[traced.jaxpr]
 
 
 def _spec_of_number(number: int) -> jax.ShapeDtypeStruct:

@@ -39,12 +39,12 @@ class Precision(enum.Enum):
             yield
 
     @contextmanager
-    def tracing(self, earlier: constants.Copies | None = None, version: object = None) -> Iterator[constants.Copies]:
+    def tracing(self, version: object = None) -> Iterator[None]:
         """Set JAX's precision while the function is traced. A new `version` forces a new trace."""
         mode = overrides.Mode(self is Precision.WIDE_INTEGERS, self is Precision.TRUNCATED, version)
         patches.install_for(mode)
-        with jax.enable_x64(self is Precision.WIDE), overrides.marked(mode), constants.copying(earlier or {}) as copies:
-            yield copies
+        with jax.enable_x64(self is Precision.WIDE), overrides.marked(mode), constants.copying():
+            yield
 
     def dtype_for(self, dtype: Any) -> Any:
         return dtypes.narrowed(dtype) if self.is_narrow else dtype

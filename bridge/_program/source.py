@@ -10,7 +10,6 @@ import jax
 
 from jaxbridge._base.errors import BridgeTypeError, BridgeValueError, error_context, type_name
 from jaxbridge._jax import internals
-from jaxbridge._jax.constants import Copies
 from jaxbridge._jax.jax_ops import JITTED
 from jaxbridge._program import packing, prefix, trees, updates
 
@@ -88,8 +87,6 @@ class Source:
         self.jitted: Any = None
         self.compiled: Any = None
         self.expected_types: list[jax.core.ShapedArray | jax.stages.ArgInfo] | None = None
-        self.constants: Copies | None = None
-        """A derivative holds here what the function's own trace read, which its custom rules must see too."""
         self.name = name_of(fn)
         self.may_have_statics = is_jitted(fn) or any(name.startswith("static") for name in jit_options)
         if jit_options and (is_jitted(fn) or isinstance(fn, jax.stages.Compiled)):

@@ -10,11 +10,10 @@ from jax.core import ShapedArray
 from jax.tree_util import PyTreeDef
 
 from jaxbridge._jax import internals
-from jaxbridge._jax.constants import Copies
 from jaxbridge._jax.devices import Device
 from jaxbridge._program.arguments import Call
 from jaxbridge._program.compilation import adopt_compiled
-from jaxbridge._program.lowering import constants_of, lower, on_device, specs_of
+from jaxbridge._program.lowering import lower, on_device, specs_of
 from jaxbridge._program.precision import Precision
 from jaxbridge._program.source import Source
 
@@ -33,7 +32,8 @@ class Trace(NamedTuple):
     is_pure: bool
     compiler_options: dict[str, Any]
     trace_ref: Callable[[], object] | None
-    constants: Copies
+    staged: Any
+    """The jaxpr that is lowered, in which no primitive hides a program."""
 
 
 def out_shapes(
@@ -45,7 +45,7 @@ def out_shapes(
         args, kwargs = call.structure.fill(specs_of(call, device, forced, precision), for_jit=True)
         return source.jitted.trace(*args, **kwargs)
 
-    with suppress(Exception), jax.disable_jit(False), precision.tracing(source.constants), on_device(device):
+    with suppress(Exception), jax.disable_jit(False), precision.tracing(), on_device(device):
         general, known = trace_only(call), trace_only(example)
         if general.out_tree == known.out_tree and all(
             a.dtype == b.dtype for a, b in zip(general.jaxpr.out_avals, known.jaxpr.out_avals, strict=True)
@@ -54,13 +54,13 @@ def out_shapes(
     return None
 
 
-def trace(source: Source, call: Call, device: Device, forced: bool, precision: Precision) -> Trace:
+def trace(source: Source, call: Call, device: Device, forced: bool, precision: Precision, anew: bool = False) -> Trace:
     if source.compiled is not None:
         program = adopt_compiled(source, call, precision)
         donates, is_pure = any(program.donated), not program.may_have_effects
-        return Trace(None, program.out_types, program.compiled.out_tree, precision, donates, is_pure, {}, None, {})
+        return Trace(None, program.out_types, program.compiled.out_tree, precision, donates, is_pure, {}, None, None)
     # With jit disabled each call runs the Python again, so its derivative needs a trace of its own.
-    version = object() if jax.config.jax_disable_jit else None
+    version = object() if anew or jax.config.jax_disable_jit else None
     with jax.disable_jit(False):
         specs = specs_of(call, device, forced, precision)
         traced, lowered, precision = lower(source, call, specs, device, precision, version)
@@ -69,5 +69,5 @@ def trace(source: Source, call: Call, device: Device, forced: bool, precision: P
     jaxpr, trace_ref = traced.jaxpr.replace(), (lambda: None) if version else weakref.ref(traced.jaxpr)
     options = internals.compiler_options(lowered)
     is_pure = all(type(effect).__name__ in _HARMLESS_EFFECTS for effect in jaxpr.effects)
-    out_types, constants = list(jaxpr.out_avals), constants_of(traced)
-    return Trace(jaxpr, out_types, lowered.out_tree, precision, donates, is_pure, options, trace_ref, constants)
+    out_types, staged = list(jaxpr.out_avals), traced.lojax.jaxpr.replace()
+    return Trace(jaxpr, out_types, lowered.out_tree, precision, donates, is_pure, options, trace_ref, staged)

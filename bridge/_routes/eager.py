@@ -95,8 +95,7 @@ class EagerRoute(_core.Route):
         if precision is Precision.WIDE_INTEGERS and not jax.config.jax_disable_jit:
             with precision.scope():
                 inputs = [jax.numpy.asarray(x) if isinstance(x, int) else x for x in inputs]
-        # A program must not share this trace, since it would not learn which closed-over arrays have been read.
-        scope = precision.scope() if source.compiled else precision.tracing(source.constants, EagerRoute)
+        scope = precision.scope() if source.compiled else precision.tracing()
         with scope, jax.default_device(self._device):
             try:
                 result = self._call(inputs)

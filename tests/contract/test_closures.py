@@ -107,14 +107,8 @@ def test_views_of_one_array_are_told_apart():
     jax.tree.map(check, jb.wrap(lambda x: [x + view for view in views])(a), [a + view for view in views])
 
 
-def with_rule(w, x):
-    scale = jax.custom_vjp(lambda x: x * w)
-    scale.defvjp(lambda x: (x * w, None), lambda _, g: (g * w,))
-    return scale(x)
-
-
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("use", [*USES.values(), with_rule], ids=[*USES, "custom rule"])
+@pytest.mark.parametrize("use", [*USES.values(), lambda a, x: jax.nn.relu(x * a)], ids=[*USES, "a rule of JAX's"])
 @pytest.mark.parametrize(("shape", "dtype"), [((1,), "f4"), ((), "f8")])
 @pytest.mark.parametrize("has_default", [False, True], ids=["", "default device set"])
 def test_a_value_and_its_gradient_come_from_one_trace(mode, use, shape, dtype, has_default):
