@@ -13,6 +13,7 @@ from jaxbridge._base.leaf_types import kind_of
 from jaxbridge._jax import failures, pending, startup
 from jaxbridge._program import gradients
 from jaxbridge._program.arguments import read_array
+from jaxbridge._replay.destinations import check_writable
 from jaxbridge._transfer import conversion, sharded
 from jaxbridge._transfer.copying import BufferRef
 
@@ -74,13 +75,7 @@ def writable(dst: object) -> BufferRef:
     place = read_array(dst)
     if place is None:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
-    buffer = place.buffer
-    if buffer.is_resolved:
-        raise BridgeValueError(f"{conversion.UNRESOLVED}. Pass a plain array.")
-    if buffer.readonly or dtypes.is_numpy_scalar(dst):
-        raise BridgeValueError("it is read-only. Pass a writable array.")
-    if buffer.is_broadcast():
-        raise BridgeValueError("it is broadcast, so its elements share memory. Pass an array of its own.")
+    check_writable(dst, place.buffer)
     return place
 
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 INSTALL_CUDA = "install jaxbridge's `cuda13` extra (`cuda12` for CUDA 12)"
 
+UNRESOLVED = "its library gives only a copy, as its memory does not hold its values in a form that can be shared"
+
 
 class BridgeError(Exception):
     """Every error that jaxbridge raises is an instance of this class."""

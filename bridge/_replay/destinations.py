@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from jaxbridge import _core
+from jaxbridge._base import dtypes
 from jaxbridge._base.backend import Backend, Shape, announce_write
-from jaxbridge._base.errors import BridgeError, BridgeTypeError, BridgeValueError, error_context
+from jaxbridge._base.errors import UNRESOLVED, BridgeError, BridgeTypeError, BridgeValueError, error_context
 from jaxbridge._core import Buffer
 
 
@@ -22,7 +23,59 @@ class NamedArray(Protocol):
     def backend(self) -> Backend | None: ...
 
 
-def check_storage(memory: Buffer, needed: int) -> None:
+class _Result(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+_Array = TypeVar("_Array", bound=NamedArray)
+
+
+def examine(
+    function: str,
+    extras: Sequence[object],
+    paths: Sequence[str],
+    results: Sequence[_Result],
+    storage_bytes: int,
+    read: Callable[[object, str, str], tuple[_Array, Buffer]],
+    arguments: Iterable[tuple[NamedArray, Buffer]],
+) -> list[_Array | None]:
+    """Raise unless they can be written. `extras` is the storage and then each `out`; any may be None.
+
+    `read` is given each of them with its path and its subject.
+    """
+    arrays, memories = list[_Array | None](), list[tuple[NamedArray, Buffer]]()
+    for path, extra, wanted in zip(["temp_storage", *paths], extras, [None, *results], strict=False):
+        if extra is None:
+            arrays.append(None)
+            continue
+        with error_context(subject := f"{function}: {path}"):
+            array, memory = read(extra, path, subject)
+            check_writable(extra, memory)
+            if wanted is None:
+                _check_storage(memory, storage_bytes)
+            else:
+                _check_out(memory, wanted.shape, wanted.dtype)
+        arrays.append(array)
+        memories.append((array, memory))
+    _check_apart(memories)
+    for argument in () if extras[0] is None else arguments:
+        _check_apart([argument, memories[0]])
+    return arrays
+
+
+def check_writable(array: object, memory: Buffer) -> None:
+    if memory.is_resolved:
+        raise BridgeValueError(f"{UNRESOLVED}. Pass a plain array.")
+    if memory.readonly or dtypes.is_numpy_scalar(array):
+        raise BridgeValueError("it is read-only. Pass a writable array.")
+    if memory.is_broadcast():
+        raise BridgeValueError("it is broadcast, so its elements share memory. Pass an array of its own.")
+
+
+def _check_storage(memory: Buffer, needed: int) -> None:
     if not memory.c_contiguous:
         raise BridgeValueError("it is not contiguous. Pass an array without gaps.")
     if memory.nbytes < needed:
@@ -31,7 +84,9 @@ def check_storage(memory: Buffer, needed: int) -> None:
         )
 
 
-def check_out(memory: Buffer, shape: Shape, dtype: np.dtype) -> None:
+def _check_out(memory: Buffer, shape: Shape, dtype: np.dtype) -> None:
+    if not dtypes.is_numeric(dtype):
+        raise BridgeTypeError(f"this result is a {dtype}, which stays in JAX. Pass None in its place.")
     if memory.dtype != dtype or memory.shape != shape:
         kind = BridgeTypeError if memory.dtype != dtype else BridgeValueError
         raise kind(
@@ -39,7 +94,7 @@ def check_out(memory: Buffer, shape: Shape, dtype: np.dtype) -> None:
         )
 
 
-def check_apart(memories: Sequence[tuple[NamedArray, Buffer]]) -> None:
+def _check_apart(memories: Sequence[tuple[NamedArray, Buffer]]) -> None:
     suspects = [memories[index] for index in sorted(_core.overlapping([memory for _, memory in memories]) or ())]
     for (first, a), (second, b) in itertools.combinations(suspects, 2):
         if np.shares_memory(_phantom(a), _phantom(b)):

@@ -9,7 +9,7 @@ import jax
 from jaxbridge import _core
 from jaxbridge._base import dtypes, log
 from jaxbridge._base.backend import HOST
-from jaxbridge._base.errors import error_context
+from jaxbridge._base.errors import UNRESOLVED, error_context
 from jaxbridge._base.leaf_types import Role
 from jaxbridge._core import Action, Buffer
 from jaxbridge._cuda.gpus import STAGING
@@ -66,7 +66,7 @@ class InputPolicy:
             self._fixed = Transfer("staged", f"XLA cannot reach it, so {argument.library.name}'s copy_to_host reads it")
             self.action = Action.CONVERT if self.action == Action.DONATE else self.action
         elif argument.is_resolved and self._fixed is None:
-            self._fixed = Transfer("copied", conversion.UNRESOLVED)
+            self._fixed = Transfer("copied", UNRESOLVED)
         if self.is_uploaded:
             # The core carries it without asking.
             self.permit(self.transfer(None))

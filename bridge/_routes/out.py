@@ -12,14 +12,14 @@ from jaxbridge import _core
 from jaxbridge._arrays import copyto
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST
-from jaxbridge._base.errors import BridgeTypeError, BridgeValueError, error_context
+from jaxbridge._base.errors import BridgeValueError
 from jaxbridge._base.leaf_types import Role, is_foreign
 from jaxbridge._core import Buffer
 from jaxbridge._jax import devices
 from jaxbridge._program import trees
 from jaxbridge._program.arguments import Argument, Call, read_array, read_foreign, read_leaf
 from jaxbridge._program.placement import Target
-from jaxbridge._replay.destinations import check_apart, check_out, check_storage
+from jaxbridge._replay.destinations import examine
 from jaxbridge._routes import outputs
 from jaxbridge._transfer import conversion, create
 from jaxbridge._transfer.copying import BufferRef
@@ -79,34 +79,15 @@ def examine_destinations(
     storage_bytes: int,
 ) -> Destinations:
     """Raises unless they can be written. `extras` is the storage and then each `out`; any may be None."""
-    arrays: list[Argument | None] = []
-    memories: list[tuple[Argument, Buffer]] = []
-    for path, extra, wanted in zip(["temp_storage", *paths], extras, [None, *types], strict=False):
-        if extra is None:
-            arrays.append(None)
-            continue
-        with error_context(subject := f"{function}: {path}"):
-            memory = copyto.writable(extra).buffer
-            if wanted is None:
-                check_storage(memory, storage_bytes)
-            else:
-                _check_out(memory, wanted)
-            arrays.append(array := read_leaf(extra, path, subject))
-        memories.append((array, memory))
-    check_apart(memories)
-    if extras[0] is not None:
-        pairs = zip(call.arguments, call.leaves, strict=True)
-        for pair in [
-            (argument, read_foreign(leaf).buffer) for argument, leaf in pairs if argument.role is Role.FOREIGN
-        ]:
-            check_apart([pair, memories[0]])
-    return Destinations(len(call.arguments), arrays[0], tuple(arrays[1:]))
 
+    def read(extra: object, path: str, subject: str) -> tuple[Argument, Buffer]:
+        memory = copyto.writable(extra).buffer
+        return read_leaf(extra, path, subject), memory
 
-def _check_out(memory: Buffer, wanted: jax.core.ShapedArray | jax.ShapeDtypeStruct) -> None:
-    if not dtypes.is_numeric(wanted.dtype):
-        raise BridgeTypeError(f"this result is a {wanted.dtype}, which stays in JAX. Pass None in its place.")
-    check_out(memory, wanted.shape, wanted.dtype)
+    pairs = zip(call.arguments, call.leaves, strict=True)
+    arguments = ((argument, read_foreign(leaf).buffer) for argument, leaf in pairs if argument.role is Role.FOREIGN)
+    storage, *outs = examine(function, extras, paths, types, storage_bytes, read, arguments)
+    return Destinations(len(call.arguments), storage, tuple(outs))
 
 
 def _is_float0(array: object) -> bool:

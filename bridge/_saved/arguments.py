@@ -54,29 +54,14 @@ def examine(
                 _check_number(leaf, wanted)
                 inputs.append(Given(path, subject))
                 continue
-            backend, memory = _read(leaf)
+            given, memory = _read(leaf, path, subject)
             _check_array(memory, wanted)
-        inputs.append(Given(path, subject, backend, memory.device))
-        memories.append((inputs[-1], memory))
-    written, changed = list[Given | None](), list[tuple[Given, Buffer]]()
-    for extra, path, like in zip(extras, ["temp_storage", *out_paths], [None, *manifest.outputs], strict=False):
-        if extra is None:
-            written.append(None)
-            continue
-        with error_context(subject := f"{manifest.name}: {path}"):
-            backend, memory = _read(extra)
-            if memory.readonly or memory.is_broadcast():
-                raise BridgeValueError("it is read-only, or its elements share memory. Pass a writable array.")
-            if like is None:
-                destinations.check_storage(memory, manifest.temp_storage_bytes)
-            else:
-                destinations.check_out(memory, like.shape, like.dtype)
-        written.append(given := Given(path, subject, backend, memory.device))
-        changed.append((given, memory))
-    destinations.check_apart(changed)
-    for pair in memories if written[0] else ():
-        destinations.check_apart([pair, changed[0]])
-    return Signature(inputs, written[0], written[1:] or [None] * len(manifest.outputs))
+        inputs.append(given)
+        memories.append((given, memory))
+    storage, *outs = destinations.examine(
+        manifest.name, extras, out_paths, manifest.outputs, manifest.temp_storage_bytes, _read, memories
+    )
+    return Signature(inputs, storage, outs or [None] * len(manifest.outputs))
 
 
 def not_an_array(leaf: object) -> BridgeTypeError:
@@ -86,7 +71,7 @@ def not_an_array(leaf: object) -> BridgeTypeError:
     )
 
 
-def _read(leaf: object) -> tuple[Backend, Buffer]:
+def _read(leaf: object, path: str, subject: str) -> tuple[Given, Buffer]:
     kind = kind_of(type(leaf))
     if kind.role is not Role.FOREIGN or kind.backend is None:
         raise not_an_array(leaf)
@@ -97,7 +82,7 @@ def _read(leaf: object) -> tuple[Backend, Buffer]:
         )
     if (memory := _core.describe(leaf, kind.backend)).is_staged:
         raise BridgeTypeError(f"the {kind.backend.name} backend gives no address for it. Pass a NumPy array.")
-    return kind.backend, memory
+    return Given(path, subject, kind.backend, memory.device), memory
 
 
 def _check_number(number: object, wanted: Leaf) -> None:

@@ -13,7 +13,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxbridge import _core
 from jaxbridge._base import dtypes
 from jaxbridge._base.backend import HOST, Backend, as_target, check_dtype, is_jax, reaches
-from jaxbridge._base.errors import BridgeBufferError, BridgeTypeError, BridgeValueError
+from jaxbridge._base.errors import UNRESOLVED, BridgeBufferError, BridgeTypeError, BridgeValueError
 from jaxbridge._core import Buffer
 from jaxbridge._cuda import gpus
 from jaxbridge._cuda.gpus import STAGING
@@ -22,8 +22,6 @@ from jaxbridge._jax.devices import DeviceOption
 from jaxbridge._memory import allocators
 from jaxbridge._transfer import copying, create, hook_copy, jax_arrays, protocols, sharded
 from jaxbridge._transfer.copying import BufferRef
-
-UNRESOLVED = "its library gives only a copy, as its memory does not hold its values in a form that can be shared"
 
 
 @dataclass(frozen=True)

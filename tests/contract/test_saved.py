@@ -217,6 +217,14 @@ def test_wrong_arguments_are_named(replay_lib):
         pickle.dumps(f)
 
 
+def test_a_numpy_scalar_is_not_written_to(real_lib):
+    x, scalar = real_lib.array(np.ones((), "f4")), np.float32(0)
+    f = reloaded(lambda x: x * 2, x)
+    with pytest.raises(jb.BridgeError, match="out: it is read-only"):
+        f.compute(x, out=scalar)
+    assert scalar == 0
+
+
 def test_streams_captures_and_host_arrays(gpu_lib):
     f = reloaded(lambda x, y: x * 2 + y, gpu_lib.array(X), gpu_lib.array(X))
     with gpu_lib.new_stream():
