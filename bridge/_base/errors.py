@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INSTALL_CUDA = "install jaxbridge's `cuda13` extra (`cuda12` for CUDA 12)"
-
 UNRESOLVED = "its library gives only a copy, as its memory does not hold its values in a form that can be shared"
 
 

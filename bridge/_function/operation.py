@@ -49,21 +49,26 @@ class _Origin(NamedTuple):
         """Have a derivative raise while it is traced, if its custom rules may read other values than the call did."""
 
         def if_unchanged(*leaves: object) -> Sequence[Any]:
-            source, (placement, precision) = self.router.source, self.config
-            is_forced, cause = self.router.options.device is not None, None
-            try:
-                now = tracing.trace(source, self.call, placement.device, is_forced, precision, anew=True)
-            except Exception as error:
-                cause = error
-            if cause or not custom_rules.is_same(self.trace.staged, now.staged):
-                raise BridgeRuntimeError(
-                    f"{source.name}: something that it closes over has changed since it was traced, so its custom "
-                    "derivative rules may not match its results. Pass what changes as an argument, or call "
-                    "jax.clear_caches() after the change and call the function again."
-                ) from cause
+            if custom_rules.has_changed(self.trace.staged, self._trace_anew):
+                raise self._changed()
             return derivative(*leaves)
 
         return if_unchanged if custom_rules.has_custom_rule(self.trace.jaxpr) else derivative
+
+    def _trace_anew(self) -> Any:
+        (placement, precision), is_forced = self.config, self.router.options.device is not None
+        try:
+            trace = tracing.trace(self.router.source, self.call, placement.device, is_forced, precision, anew=True)
+        except Exception as error:
+            raise self._changed() from error
+        return trace.staged
+
+    def _changed(self) -> BridgeRuntimeError:
+        return BridgeRuntimeError(
+            f"{self.router.source.name}: something that it closes over has changed since it was traced, so its custom "
+            "derivative rules may not match its results. Pass what changes as an argument, or call "
+            "jax.clear_caches() after the change and call the function again."
+        )
 
 
 class Operation:

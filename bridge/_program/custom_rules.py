@@ -6,6 +6,7 @@ function did. The two agree if tracing the function at that moment gives the sam
 
 import enum
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,25 +31,31 @@ def _is_built_in(equation: JaxprEqn) -> bool:
     return any(folder in function for folder in _FOLDERS)
 
 
-def is_same(old: Jaxpr, new: Jaxpr) -> bool:
-    """Return whether two traces have the same operations and constants. Python objects in them count by type."""
-    seen, waiting = set[tuple[Jaxpr, Jaxpr]](), list[tuple[Any, Any]]([(old, new)])
+def has_changed(old: Jaxpr, trace_anew: Callable[[], Jaxpr]) -> bool:
+    """Return whether the function now has other operations or constants. Python objects in them count by type."""
+    new = trace_anew()
+    # A value that is new in every trace, such as the code of a checkify error, is no change.
+    return _differs(old, new, new) and _differs(old, new, trace_anew())
+
+
+def _differs(*traces: Jaxpr) -> bool:
+    seen, waiting = set[tuple[Any, ...]](), list[tuple[Any, ...]]([traces])
     while waiting:
-        a, b = waiting.pop()
-        if a is b:
+        old, new, again = parts = waiting.pop()
+        if old is new:
             continue
-        if type(a) is not type(b):
-            return False
-        if hasattr(a, "eqns"):
-            waiting += [] if (a, b) in seen else [(_parts(a), _parts(b))]
-            seen.add((a, b))
-        elif isinstance(a, tuple | list):
-            if len(a) != len(b):
-                return False
-            waiting += zip(a, b, strict=True)
-        elif _value(a) != _value(b):
-            return False
-    return True
+        if not type(old) is type(new) is type(again):
+            return True
+        if hasattr(old, "eqns"):
+            waiting += [] if parts in seen else [tuple(map(_parts, parts))]
+            seen.add(parts)
+        elif isinstance(old, tuple | list):
+            if not len(old) == len(new) == len(again):
+                return True
+            waiting += zip(*parts, strict=True)
+        elif _value(old) != _value(new) == _value(again):
+            return True
+    return False
 
 
 def _parts(program: Any) -> list[object]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from tensors import needs_torch, torch
 
 import jaxbridge as jb
@@ -165,6 +166,29 @@ def test_callbacks_checks_and_nans_do_not_count_as_changes():
         return jnp.where(x > 0, triple(x), np.nan)
 
     assert value_and_gradient(jb.wrap(fn)) == (3, 3)
+
+
+def test_a_number_that_is_new_in_every_trace_neither_counts_nor_hides_a_change():
+    state = State()
+    scale = with_vjp(lambda x: x * state.number)
+
+    def fn(x):
+        return scale(checkify.checkify(lambda x: 1 / x, checkify.div_checks)(x)[1])
+
+    assert value_and_gradient(jb.wrap(lambda x: fn(x))) == (2, -2)
+    y = jb.wrap(fn)(one())
+    state.set(7)
+    with pytest.raises(jb.BridgeError, match=CHANGED):
+        y.backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tensors_and_torch_callbacks_do_not_count_as_changes_under_compile(dynamic):
+    table, double = torch.full((1,), 3.0), jb.callback(lambda x: 2 * x, library="torch")
+    scale = with_jvp(lambda x: x * jb.asarray(table, to="jax"))
+    f = jb.wrap(lambda x: double(scale(x)))
+    assert value_and_gradient(torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=dynamic)) == (6, 6)
+    assert torch.func.grad(lambda x: f(x).sum())(torch.ones(2)).tolist() == [6, 6]
 
 
 def test_a_solver_with_rules_of_its_own_does_not_count_as_changed():
