@@ -178,7 +178,7 @@ def compile_program(
 ) -> Program:
     traced, lowered, precision = lower(source, call, specs, device, precision, lowering=variant and variant.lower)
     scoped, own = _scope_callbacks(source, lowered, precision), internals.compiler_options(lowered)
-    added = {} if devices.location_of(device) in (HOST, None) else _gpu_options(own, traced.jaxpr.jaxpr)
+    added = {} if devices.location_of(device) in (HOST, None) else _gpu_options(own, traced.jaxpr.jaxpr, source.is_part)
     added |= _cpu_options(own, traced.jaxpr.jaxpr) if device.platform == "cpu" else {}
     added |= variant.options if variant else {}
     added |= {} if original is None else command_buffers.OFF
@@ -210,7 +210,7 @@ def _cpu_options(own: dict[str, Any], jaxpr: Jaxpr) -> dict[str, object]:
     return options | _without_pass(own, "cpu-parallel-task-assigner") if is_blocked else options
 
 
-def _gpu_options(own: dict[str, Any], jaxpr: Jaxpr) -> dict[str, object]:
+def _gpu_options(own: dict[str, Any], jaxpr: Jaxpr, is_part: bool = False) -> dict[str, object]:
     # With this pass the host computes the addresses of slices from a loop's counter, which no recording can do.
     flags, options = _xla_flags(), _without_pass(own, "dynamic-slice-annotator")
     # Without that pass a loop's body has fewer thunks, and below XLA's own minimum it gets no command buffer.
@@ -218,7 +218,7 @@ def _gpu_options(own: dict[str, Any], jaxpr: Jaxpr) -> dict[str, object]:
         options[_MIN_GRAPH_SIZE] = 3
     # The autotuner may give even a tiny reduction to Triton with TMA, which would keep its whole loop from fusing.
     is_tuned = flags.xla_gpu_experimental_enable_fusion_autotuner and _FUSION_AUTOTUNER not in own
-    if is_tuned and has_loop(jaxpr) and is_small(jaxpr):
+    if is_tuned and has_loop(jaxpr) and (is_part or is_small(jaxpr)):
         options[_FUSION_AUTOTUNER] = False
     # With this each cubin also holds its PTX, which fused kernels are made of. The machine code stays the same.
     if _PTX_FLAGS not in own and not flags.xla_gpu_ptx_compiler_extra_flags:

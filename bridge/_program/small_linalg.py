@@ -54,6 +54,8 @@ _BLOCKED_PRODUCT, _BLOCK_TERMS = 1 << 15, 16
 _SMALL_PRODUCT, _TURNS = 1 << 16, 9
 # On a GPU, XLA gives each result of a sum up to a warp, unless the number of terms is below 32 and does not divide it.
 _WARP, _FUSABLE_THREADS = 32, 8192
+# With more multiplications, by a vector and by a matrix, a product is quicker on the whole GPU than in a fused kernel.
+_GPU_VECTOR_PRODUCT, _GPU_MATRIX_PRODUCT = 1 << 15, 1 << 17
 
 _LAPACK_DTYPES = ("float32", "float64", "complex64", "complex128")
 _PRODUCT_DTYPES = ("bfloat16", "float16", "int32", "int64", "uint32", "uint64", *_LAPACK_DTYPES)
@@ -70,7 +72,9 @@ def lower(traced: Traced, is_part: bool = False) -> Lowered:
 
 
 def is_small(jaxpr: Jaxpr) -> bool:
-    """Return whether no operation is large enough to need the CPU's threads or XLA's libraries."""
+    """Return whether no operation is large enough to gain from the whole GPU."""
+    if any(product.needs_whole_gpu for body in _bodies(jaxpr) for product in _products(body)):
+        return False
     return all(map(_is_small_operation, equations(jaxpr))) and not _medium_products(jaxpr)
 
 
@@ -93,7 +97,7 @@ def _product_of(equation: JaxprEqn) -> "Product":
 
 def is_small_on_cpu(jaxpr: Jaxpr) -> bool:
     """Return whether it is small but for a few products, and YNNPACK would not be quicker at its loops' long sums."""
-    bodies = [body for loop in _loops(jaxpr) for body in jaxprs_in_params(loop.params)]
+    bodies = _bodies(jaxpr)
     # Replay saves its time once in a call, while YNNPACK's threads gain at every turn of a loop.
     work = _medium_products(jaxpr) + _TURNS * sum(map(_medium_products, bodies))
     if work > LIMITS["cpu"].multiplications or not all(map(_is_small_operation, equations(jaxpr))):
@@ -110,6 +114,10 @@ def has_loop(jaxpr: Jaxpr) -> bool:
 def _loops(jaxpr: Jaxpr) -> list[JaxprEqn]:
     # Lineax's primitive does not show its solver's loop.
     return [each for each in equations(jaxpr) if each.primitive.name in ("scan", "while", "linear_solve")]
+
+
+def _bodies(jaxpr: Jaxpr) -> list[Jaxpr]:
+    return [body for loop in _loops(jaxpr) for body in jaxprs_in_params(loop.params)]
 
 
 def _reduced(equation: JaxprEqn) -> int:
@@ -169,6 +177,7 @@ class Product:
         self.has_vector = batch == 1 and 1 in (rows, columns)
         self.is_blocked = self.multiplications > _BLOCKED_PRODUCT and not self.has_vector
         self.is_medium = self.multiplications > _SMALL_PRODUCT and not self.has_vector
+        self.needs_whole_gpu = self.multiplications > (_GPU_VECTOR_PRODUCT if self.has_vector else _GPU_MATRIX_PRODUCT)
 
     def compute(
         self, result: ShapedArray, matmul: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array
@@ -204,8 +213,7 @@ def _product(limits: SizeLimits, platform: str, lhs: ShapedArray, rhs: ShapedArr
 
 def _gpu_group(product: Product) -> int:
     """Return how many terms to add at a time, so that a product with many results has one thread for each."""
-    is_large = product.multiplications > LIMITS["cuda"].multiplications
-    if is_large or product.results * min(product.terms, _WARP) <= _FUSABLE_THREADS:
+    if product.needs_whole_gpu or product.results * min(product.terms, _WARP) <= _FUSABLE_THREADS:
         return product.terms
     return next(size for size in range(_WARP - 1, 0, -2) if (product.terms % size or size) not in (2, 4, 8, 16))
 

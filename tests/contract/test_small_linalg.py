@@ -120,6 +120,19 @@ def test_on_a_gpu_a_filter_and_a_planner_are_a_few_ordinary_kernels(name, most):
     assert 0 < text.count(" fusion(") <= most
 
 
+@needs_plugin
+@pytest.mark.parametrize(("shape", "rows"), [((512,), 512), ((64,), 2048), ((256, 4), 256)])
+def test_on_a_gpu_a_larger_product_in_a_loop_is_one_sum_that_xla_may_tune(shape, rows):
+    def fn(a, b):
+        return jax.lax.fori_loop(0, 9, lambda _, b: (a @ b)[: len(b)], b)
+
+    sharding = jax.sharding.make_single_device_sharding(offline.device())
+    traced = jax.jit(fn).trace(*(jax.ShapeDtypeStruct(s, "f4", sharding=sharding) for s in [(rows, shape[0]), shape]))
+    assert small_linalg.lower(traced).as_text().count("stablehlo.reduce(") == 1
+    assert compilation._FUSION_AUTOTUNER not in compilation._gpu_options({}, traced.jaxpr.jaxpr)
+    assert compilation._gpu_options({}, traced.jaxpr.jaxpr, is_part=True)[compilation._FUSION_AUTOTUNER] is False
+
+
 def test_work_that_a_library_hides_in_its_own_primitive_is_judged_by_its_operands():
     lx = pytest.importorskip("lineax")
 
