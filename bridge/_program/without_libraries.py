@@ -25,7 +25,9 @@ def variants(on_gpu: bool) -> Iterator[Variant]:
 
 
 def _unlimited(platform: str) -> SizeLimits:
-    return LIMITS[platform]._replace(multiplications=_ANY, rows=_ANY, reflectors=_ANY, elements=_ANY)
+    return LIMITS[platform]._replace(
+        multiplications=_ANY, rows=_ANY, reflectors=_ANY, elements=_ANY, long_elements=_ANY
+    )
 
 
 def _product(keeps_large: bool, platform: str, lhs: ShapedArray, rhs: ShapedArray, **params: Any) -> Function | None:

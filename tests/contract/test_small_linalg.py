@@ -104,6 +104,8 @@ def test_on_a_gpu_only_loops_change_even_where_they_share_a_function_with_the_re
     assert libraries_in(step, (3, 3), on="gpu", is_part=True) == (0, 0)
     assert libraries_in(looped, (32, 32), on="gpu") == (0, 0)
     assert libraries_in(looped, (33, 33), on="gpu") == libraries_in(looped, (4000, 3, 3), on="gpu") == (0, 1)
+    assert libraries_in(looped, (4, 32, 32), on="gpu") == libraries_in(looped, (5, 17, 17), on="gpu") == (0, 0)
+    assert libraries_in(looped, (5, 32, 32), on="gpu") == (0, 1)
     assert libraries_in(looped, (65, 65), on="gpu") == (1, 1)
     for fn in (lambda a: looped(step(a)), lambda a: step(looped(a))):
         assert libraries_in(fn, (3, 3), on="gpu") == (1, 1)
