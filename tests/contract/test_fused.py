@@ -1,8 +1,6 @@
 """Fused kernels on a GPU. The rest of the suite runs with them too, as the route "fused"."""
 
-import collections
 import pathlib
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import racecheck
 from jax import lax
 from libraries import run_python
 from nested_programs import awkward_program
@@ -159,20 +158,25 @@ def test_a_warm_start_stays_fused_and_leaves_a_users_dump_alone(tmp_path):
     assert cold.endswith(f"{WHOLE} False") and warm.endswith(f"{WHOLE} True") and list(tmp_path.glob("dump/*.txt"))
 
 
-def sanitized(tool, program, teams, damage=""):
+def sanitized(tool, folder, program, teams, damage=""):
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
         pytest.skip("needs compute-sanitizer")
     folders = [str(pathlib.Path(sys.modules[name].__file__).parent) for name in ("programs", "fusing")]
     # Without conditional nodes the fused kernel is the first recording, and is compared with XLA's run.
     code = f"""
-import sys; sys.path += {folders}
+import pathlib, sys; sys.path += {folders}
 import cupy as cp, fusing, jax, jaxbridge as jb, pytest
 from jaxbridge._cuda import driver
 from jaxbridge._replay import comparison, tuning
 from nested_programs import awkward_program
 from programs import Program
 
+def assemble(text, assemble=tuning.assemble):
+    pathlib.Path({str(folder)!r}, name).write_bytes(cubin := assemble(text))
+    return cubin
+
+tuning.assemble = assemble
 cp.cuda.set_allocator(None)
 driver.has_conditional_nodes, program = lambda: False, {program}
 {damage}
@@ -193,32 +197,29 @@ for name in {teams}:
     return done.stdout + done.stderr
 
 
-def races(output):
-    """Return the pairs of instructions that are reported in every launch, as those of a missing barrier are.
-
-    Racecheck 2025.3 also reports, in some launches only, pairs that have a barrier between them in the machine code.
-    """
-    reports = [re.findall(r"fused\+(0x\w+)", report) for report in output.split("Race reported")[1:]]
-    counts = collections.Counter(frozenset([first, other]) for first, *others in reports for other in set(others))
-    return [pair for pair, count in counts.items() if count >= LAUNCHES]
+def races(folder, program, teams, damage=""):
+    output = sanitized("racecheck", folder, program, teams, damage)
+    assert output.count(WHOLE) == len(teams) and "RACECHECK SUMMARY" in output, output[:8000]
+    listings = [subprocess.check_output(["nvdisasm", "-c", folder / name], text=True) for name in teams]
+    parts = zip(output.split(WHOLE), listings, strict=False)
+    return [pair for part, sass in parts for pair in racecheck.races(part, sass, LAUNCHES)]
 
 
 @pytest.mark.parametrize("seed", [0, 3, 5])
-def test_every_team_passes_memcheck(seed):
-    output = sanitized("memcheck", f"awkward_program({seed})", list(fusing.TEAMS))
+def test_every_team_passes_memcheck(tmp_path, seed):
+    output = sanitized("memcheck", tmp_path, f"awkward_program({seed})", list(fusing.TEAMS))
     assert "ERROR SUMMARY: 0 errors" in output and output.count(WHOLE) == len(fusing.TEAMS), output[:8000]
 
 
 @pytest.mark.parametrize("seed", [0, 4, 5])
-def test_every_team_passes_racecheck(seed):
-    output = sanitized("racecheck", f"awkward_program({seed})", list(fusing.TEAMS))
-    assert not races(output) and output.count(WHOLE) == len(fusing.TEAMS), output[:8000]
+def test_every_team_passes_racecheck(tmp_path, seed):
+    assert not races(tmp_path, f"awkward_program({seed})", list(fusing.TEAMS))
 
 
-def test_racecheck_sees_a_missing_barrier():
+def test_racecheck_sees_a_missing_barrier(tmp_path):
     program = "Program(lambda x: jax.lax.fori_loop(0, 20, lambda i, x: jax.numpy.sin(x[::-1]) + x, x), [(600,)])"
     damage = """
 tuning.assemble = lambda text, assemble=tuning.assemble: assemble(text.replace(b"barrier.sync.aligned 0;", b""))
 comparison.disagreement = lambda *args: None
 """
-    assert races(output := sanitized("racecheck", program, ["eight warps"], damage)), output[:8000]
+    assert races(tmp_path, program, ["eight warps"], damage)

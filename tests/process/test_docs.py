@@ -35,6 +35,8 @@ def scripts():
         if count:
             yield pytest.param(every[:count], False, marks=marks, id=page)
         if count < len(every) or any(EITHER.search(code) for _, code in every):
+            # Timing chooses what is fused, and other processes on the GPU would drown the difference.
+            marks = marks + [pytest.mark.whole_gpu] * any(").fusion" in code for _, code in every)
             yield pytest.param(every, True, marks=[*marks, pytest.mark.gpu], id=f"{page}-gpu")
 
 
