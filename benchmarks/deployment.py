@@ -128,9 +128,12 @@ def measure(
 ) -> dict[str, Any]:
     xp, name = machine.xp.__name__, folder.name
     seconds = {} if machine.is_gpu else add_peers(machine, folder, calls)
-    repeats = 1 if machine.is_gpu else 3
-    seconds["bare"] = bare or seconds_of(machine, folder, BARE[xp])
-    seconds["saved"] = seconds_of(machine, folder, OURS.format(xp=xp), repeats)
+    # They take turns, since a machine's speed can change by more than the target allows.
+    turns = [
+        (bare or seconds_of(machine, folder, BARE[xp], 1), seconds_of(machine, folder, OURS.format(xp=xp), 1))
+        for _ in range(1 if machine.is_gpu else 15)
+    ]
+    seconds["bare"], seconds["saved"] = map(min, zip(*turns, strict=True))
     if name in NAMES and not machine.is_gpu:
         seconds["jit"] = seconds_of(machine, folder, JIT.format(name=name), 1)
     counts = {who: calls_in(TURN_SECONDS, machine, call, warm_up=20, trial=20) for who, call in calls.items()}
