@@ -18,6 +18,7 @@ from jaxbridge._program.small_linalg import equations
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "linear_call", "call_hi_primitive"
 # The rules of JAX's functions and of ours, such as `relu` and `unpack`, close over nothing of the user's.
 _FOLDERS = tuple(f" at {folder}{os.sep}" for folder in (*jax.__path__, os.path.dirname(os.path.dirname(__file__))))
+_RELUS = ["relu"], ["relu6"]
 
 
 def has_custom_rule(jaxpr: Jaxpr) -> bool:
@@ -27,8 +28,12 @@ def has_custom_rule(jaxpr: Jaxpr) -> bool:
 def _is_built_in(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "custom_jvp_call":
         return type(equation.params.get("_prim")).__module__.startswith("jax._src.numpy.")
-    function = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info or ""
-    return any(folder in function for folder in _FOLDERS)
+    body = equation.params["call_jaxpr"].jaxpr
+    function, rule = (each.debug_info.func_src_info or "" for each in (body, equation.params["jvp_jaxpr_fun"]))
+    if not all(any(folder in place for folder in _FOLDERS) for place in (function, rule)):
+        return False
+    # `defjvps` hides whose rules it was given, and a user may give some to a partial of one of JAX's functions.
+    return "custom_derivatives.py" not in rule or [each.params.get("name") for each in body.eqns] in _RELUS
 
 
 def has_changed(old: Jaxpr, trace_anew: Callable[[], Jaxpr]) -> bool:

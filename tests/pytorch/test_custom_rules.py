@@ -1,6 +1,7 @@
 """A custom derivative rule is traced later than its function. The derivative still fits the value, or it raises."""
 
 import contextlib
+import functools
 import types
 
 import jax
@@ -96,6 +97,21 @@ def test_no_order_of_calls_and_changes_gives_a_wrong_gradient(mode, residuals):
                     outcomes.append((y.item(), torch.autograd.grad(y, x, retain_graph=True)[0].item()))
     assert len(outcomes) >= 3
     assert all(value == gradient for value, gradient in outcomes)
+
+
+@pytest.mark.parametrize("define", ["defjvp", "defjvps"])
+@pytest.mark.parametrize("name", ["kron", "relu"])
+def test_a_rule_that_is_given_to_one_of_jaxs_functions_is_the_users(define, name):
+    w = np.full(1, 2, "f4")
+    fn = jax.custom_jvp(functools.partial(jnp.kron, w) if name == "kron" else jax.nn.relu)
+    if define == "defjvp":
+        fn.defjvp(lambda primals, tangents: (fn(*primals), tangents[0] * w))
+    else:
+        fn.defjvps(lambda t, y, x: t * w)
+    y = jb.wrap(lambda x: fn(x) * w)(one())
+    w.fill(7)
+    with pytest.raises(jb.BridgeError, match=CHANGED):
+        y.backward()
 
 
 def test_the_remedy_works():
@@ -206,7 +222,7 @@ def test_a_function_without_rules_of_its_own_is_traced_once():
 
     def fn(x):
         traces.append(None)
-        return jax.nn.relu(2 * x) + jnp.searchsorted(x, 0.0)
+        return jax.nn.relu(x) + jax.vmap(jax.nn.relu6)(x) + jnp.searchsorted(x, 0.0) + 0 * jax.nn.softplus(x)
 
     assert value_and_gradient(jb.wrap(fn)) == (2, 2)
     assert len(traces) == 1
