@@ -30,7 +30,8 @@ def copyto(dst: object, src: Any, *, offset: int = 0) -> None:
     if _copy_with_gradient(dst, src, offset):
         return
     with error_context("copyto: argument dst"):
-        destination = writable(dst)
+        destination = read_destination(dst)
+        check_writable(dst, destination.buffer)
     with error_context("copyto: argument src"):
         source = read_array(src)
         if source is None:
@@ -71,11 +72,10 @@ def _check_dtype(dtype: Any, wanted: np.dtype) -> None:
         raise BridgeTypeError(f"its dtype is {dtype}, and dst's is {wanted}. Cast it first.")
 
 
-def writable(dst: object) -> BufferRef:
+def read_destination(dst: object) -> BufferRef:
     place = read_array(dst)
     if place is None:
         raise BridgeTypeError("a JAX array cannot be changed. Use asarray to make a new one.")
-    check_writable(dst, place.buffer)
     return place
 
 

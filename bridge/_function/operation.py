@@ -49,7 +49,7 @@ class _Origin(NamedTuple):
         """Have a derivative raise while it is traced, if its custom rules may read other values than the call did."""
 
         def if_unchanged(*leaves: object) -> Sequence[Any]:
-            if custom_rules.has_changed(self.trace.staged, self._trace_anew):
+            if custom_rules.has_changed(self.trace.lojax, self._trace_anew):
                 raise self._changed()
             return derivative(*leaves)
 
@@ -61,7 +61,7 @@ class _Origin(NamedTuple):
             trace = tracing.trace(self.router.source, self.call, placement.device, is_forced, precision, anew=True)
         except Exception as error:
             raise self._changed() from error
-        return trace.staged
+        return trace.lojax
 
     def _changed(self) -> BridgeRuntimeError:
         return BridgeRuntimeError(

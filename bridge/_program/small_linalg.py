@@ -33,16 +33,16 @@ class SizeLimits(NamedTuple):
     """In a QR factorisation, which has one for each row or column, whichever are fewer."""
     elements: int
     """In an operand of a factorisation or a solve."""
-    long_elements: int
+    many_step_elements: int
     """The same for a QR factorisation, and for more steps than are unrolled. Each step goes over them all."""
     unrolled: int
     """Steps that are taken with no loop. A loop compiles sooner, but a GPU's dispatch launches it turn by turn."""
 
 
 LIMITS = {
-    "cuda": SizeLimits(1 << 18, rows=32, reflectors=24, elements=1 << 15, long_elements=1 << 12, unrolled=16),
+    "cuda": SizeLimits(1 << 18, rows=32, reflectors=24, elements=1 << 15, many_step_elements=1 << 12, unrolled=16),
     # XLA's compiler for the CPU can take many minutes over the steps that suit a GPU, so none are unrolled.
-    "cpu": SizeLimits(6_000_000, rows=12, reflectors=0, elements=1 << 12, long_elements=1 << 12, unrolled=1),
+    "cpu": SizeLimits(6_000_000, rows=12, reflectors=0, elements=1 << 12, many_step_elements=1 << 12, unrolled=1),
 }
 # The most elements in an array of a small program, and in one that it reduces.
 _SMALL_ARRAY, _SMALL_REDUCTION = 1 << 17, 1 << 15
@@ -224,7 +224,7 @@ def _by_rows(
     function: Function, limits: SizeLimits, platform: str, a: ShapedArray, *others: ShapedArray, **params: Any
 ) -> Function | None:
     rows = a.shape[-2]
-    most = limits.elements if rows - 1 <= limits.unrolled else limits.long_elements
+    most = limits.elements if rows - 1 <= limits.unrolled else limits.many_step_elements
     if rows > limits.rows or not _are_small(most, a, *others):
         return None
     return _batched(functools.partial(function, unroll=_unroll(rows - 1, limits.unrolled), **params), a.ndim - 2)
@@ -234,7 +234,7 @@ def _by_reflectors(
     function: Function, limits: SizeLimits, platform: str, a: ShapedArray, *others: ShapedArray, **params: Any
 ) -> Function | None:
     reflectors = min(a.shape[-2:])
-    if reflectors > limits.reflectors or not _are_small(limits.long_elements, a, *others):
+    if reflectors > limits.reflectors or not _are_small(limits.many_step_elements, a, *others):
         return None
     # A reflection takes several kernels.
     return _batched(functools.partial(function, unroll=_unroll(reflectors, limits.unrolled // 2), **params), a.ndim - 2)

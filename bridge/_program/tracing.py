@@ -32,7 +32,7 @@ class Trace(NamedTuple):
     is_pure: bool
     compiler_options: dict[str, Any]
     trace_ref: Callable[[], object] | None
-    staged: Any
+    lojax: Any
     """The jaxpr that is lowered, in which no primitive hides a program."""
 
 
@@ -69,5 +69,5 @@ def trace(source: Source, call: Call, device: Device, forced: bool, precision: P
     jaxpr, trace_ref = traced.jaxpr.replace(), (lambda: None) if version else weakref.ref(traced.jaxpr)
     options = internals.compiler_options(lowered)
     is_pure = all(type(effect).__name__ in _HARMLESS_EFFECTS for effect in jaxpr.effects)
-    out_types, staged = list(jaxpr.out_avals), traced.lojax.jaxpr.replace()
-    return Trace(jaxpr, out_types, lowered.out_tree, precision, donates, is_pure, options, trace_ref, staged)
+    out_types, lojax = list(jaxpr.out_avals), traced.lojax.jaxpr.replace()
+    return Trace(jaxpr, out_types, lowered.out_tree, precision, donates, is_pure, options, trace_ref, lojax)

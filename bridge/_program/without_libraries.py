@@ -26,7 +26,7 @@ def variants(on_gpu: bool) -> Iterator[Variant]:
 
 def _unlimited(platform: str) -> SizeLimits:
     return LIMITS[platform]._replace(
-        multiplications=_ANY, rows=_ANY, reflectors=_ANY, elements=_ANY, long_elements=_ANY
+        multiplications=_ANY, rows=_ANY, reflectors=_ANY, elements=_ANY, many_step_elements=_ANY
     )
 
 

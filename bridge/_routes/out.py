@@ -81,7 +81,7 @@ def examine_destinations(
     """Raises unless they can be written. `extras` is the storage and then each `out`; any may be None."""
 
     def read(extra: object, path: str, subject: str) -> tuple[Argument, Buffer]:
-        memory = copyto.writable(extra).buffer
+        memory = copyto.read_destination(extra).buffer
         return read_leaf(extra, path, subject), memory
 
     pairs = zip(call.arguments, call.leaves, strict=True)
