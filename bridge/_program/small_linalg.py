@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.lax import conv_general_dilated_p, dot_general_p, dynamic_slice_p, gather_p, linalg, slice_p
@@ -60,7 +61,7 @@ _WARP, _FUSABLE_THREADS = 32, 8192
 _GPU_VECTOR_PRODUCT, _GPU_MATRIX_PRODUCT = 1 << 15, 1 << 17
 
 _LAPACK_DTYPES = ("float32", "float64", "complex64", "complex128")
-_PRODUCT_DTYPES = ("bfloat16", "float16", "int32", "int64", "uint32", "uint64", *_LAPACK_DTYPES)
+PRODUCT_DTYPES = ("bfloat16", "float16", "int32", "int64", "uint32", "uint64", *_LAPACK_DTYPES)
 
 
 def lower(traced: Traced, is_part: bool = False) -> Lowered:
@@ -197,8 +198,8 @@ def _product(limits: SizeLimits, platform: str, lhs: ShapedArray, rhs: ShapedArr
         dot_general_p.abstract_eval(lhs, rhs, **params),
     )
     if (
-        isinstance(params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
-        or any(each.dtype.name not in _PRODUCT_DTYPES for each in (lhs, rhs, result))
+        not is_sum_of_terms(lhs, rhs, result, **params)
+        or any(each.dtype.name not in PRODUCT_DTYPES for each in (lhs, rhs, result))
         or not 0 < product.multiplications <= limits.multiplications
         # For these XLA writes a kernel of its own, and a faster one.
         or (platform == "cpu" and product.has_vector and result.dtype.kind != "c")
@@ -211,6 +212,15 @@ def _product(limits: SizeLimits, platform: str, lhs: ShapedArray, rhs: ShapedArr
     else:
         matmul = functools.partial(plain_linalg.matmul, group=_CPU_GROUP, unroll=1)
     return functools.partial(product.compute, result, matmul)
+
+
+def is_sum_of_terms(lhs: ShapedArray, rhs: ShapedArray, result: ShapedArray, **params: Any) -> bool:
+    """Return whether a product may be computed in its result's kind of number, by any method and in any order."""
+    if isinstance(params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return False
+    # XLA drops fractions and imaginary parts only from the finished sum.
+    keeps_kind = all(np.can_cast(each.dtype, result.dtype, "same_kind") for each in (lhs, rhs))
+    return keeps_kind and params.get("reduction_order") is None
 
 
 def _gpu_group(product: Product) -> int:

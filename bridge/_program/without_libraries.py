@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.lax import dot_general_p
@@ -34,7 +36,17 @@ def _product(keeps_large: bool, platform: str, lhs: ShapedArray, rhs: ShapedArra
     product = Product(lhs, rhs, params["dimension_numbers"])
     if keeps_large and product.multiplications > LIMITS[platform].multiplications and not product.has_vector:
         return None
+    result, _ = dot_general_p.abstract_eval(lhs, rhs, **params)
+    is_narrow = any(each.dtype.name not in small_linalg.PRODUCT_DTYPES for each in (lhs, rhs, result))
+    if is_narrow and small_linalg.is_sum_of_terms(lhs, rhs, result, **params):
+        return functools.partial(_widened_product, result.dtype, params["dimension_numbers"])
     return small_linalg.RULES[dot_general_p](_unlimited(platform), platform, lhs, rhs, **params)
+
+
+def _widened_product(dtype: np.dtype, dimension_numbers: lax.DotDimensionNumbers, lhs: Array, rhs: Array) -> Array:
+    """Multiply in at least 32 bits. Integers that are cut at the end wrap as they would have in each step."""
+    wide = dtype if dtype.itemsize >= 4 else np.dtype("int32" if np.can_cast(dtype, "int32") else "float32")
+    return lax.dot_general(lhs.astype(wide), rhs.astype(wide), dimension_numbers).astype(dtype)
 
 
 def _rules(keeps_large: bool) -> Rules:

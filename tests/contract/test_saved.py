@@ -118,6 +118,30 @@ def test_products_and_solves_need_no_library(real_lib, dtype):
         np.testing.assert_allclose(real_lib.read(solved), np.linalg.solve(a[0, :, :70], b[0, :70]), atol=1e-9)
 
 
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "result"),
+    [
+        ("int8", "int8", "int32"),
+        ("uint8", "int8", "int32"),
+        ("int8", "int8", "int8"),
+        ("int16", "int16", "int32"),
+        ("int8", "float32", "float32"),
+        ("bool", "bool", "bool"),
+        ("float8_e4m3fn", "float8_e4m3fn", "float32"),
+    ],
+)
+def test_quantised_products_need_no_library(real_lib, lhs, rhs, result, rows):
+    def fn(a, b):
+        return lax.dot(a.astype(lhs), b.astype(rhs), preferred_element_type=result)
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 16, (rows, 80), np.int32), rng.integers(-15, 16, (80, 90), np.int32)
+    a[0] = 0
+    given = real_lib.array(a), real_lib.array(b)
+    real_lib.check(reloaded(fn, *given)(*given), (a.astype(lhs).astype(int) @ b.astype(rhs).astype(int)).astype(result))
+
+
 def test_constants_keys_and_libm_keep_their_bits(real_lib):
     weights = np.linspace(-2, 2, 4096)
 

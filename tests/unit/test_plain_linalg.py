@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxbridge as jb
 from jaxbridge._jax import plain_linalg
 from jaxbridge._jax.internals.rules import geqrf_p
 from jaxbridge._program import small_linalg
@@ -209,6 +210,18 @@ def test_a_product_is_summed_in_at_least_32_bits_and_in_the_type_of_its_result(l
     text, got, want = compare_in_a_loop(functools.partial(lax.dot, preferred_element_type=result), a, b)
     assert "stablehlo.dot_general" not in text and got.dtype == want.dtype
     np.testing.assert_array_equal(got, np.full((2, 2, 2), row @ row).astype(got.dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("float32", "int32"), ("bfloat16", "uint32"), ("float64", "int64"), ("complex64", "float64")]
+)
+def test_a_product_loses_fractions_and_imaginary_parts_only_after_its_sum(dtype, result):
+    def product(a):
+        return lax.dot(a.astype(dtype), a.astype(dtype), preferred_element_type=result)
+
+    # XLA cannot compile the complex one for a GPU.
+    value, expected = (1.5 + 0.5j, 8) if dtype == "complex64" else (1.5, 9)
+    np.testing.assert_array_equal(jb.wrap(product, device="cpu")(np.full((4, 4), value)), np.full((4, 4), expected))
 
 
 @pytest.mark.parametrize(
