@@ -12,7 +12,7 @@ from jaxbridge import _core
 from jaxbridge._base.backend import Backend, ProtocolBackend
 from jaxbridge._base.errors import BridgeCaptureError, BridgeError
 from jaxbridge._cuda import cuda_h as cu
-from jaxbridge._cuda import driver, stream_monitor
+from jaxbridge._cuda import driver, xla_threads
 
 
 class Xla(Protocol):
@@ -48,7 +48,7 @@ def open_gpu(ordinal: int, jax_device: Any = None) -> _core.Gpu:
                 gc.callbacks.append(_gpus[key].relax_collection)
             if jax_device is not None and jax_device.platform != "cpu":
                 with entered(_gpus[key]):
-                    stream_monitor.relax()
+                    xla_threads.relax()
         return _gpus[key]
 
 

@@ -244,3 +244,36 @@ def test_a_capture_outlasts_xlas_check_of_its_streams():
         print(y.tolist(), jb.wrap(lambda x: x - 1, replay=False)(y).tolist())
     """
     assert run_python(code, gpu=True) == "[1.0, 1.0] [0.0, 0.0]"
+
+
+@pytest.mark.gpu
+@pytest.mark.route("default")
+def test_a_capture_outlasts_functions_that_xla_frees_after_their_last_run():
+    code = """
+        import gc, time, jax, jax.numpy as jnp, numpy as np, torch, jaxbridge as jb
+        table = np.arange(64 * 64, dtype="f4").reshape(64, 64)
+        programs = [
+            lambda x: x * 3 + table,
+            lambda x: jnp.tanh(x @ x) @ x,
+            lambda x: abs(jnp.fft.fft2(x)),
+            lambda x: jax.lax.fori_loop(0, 3, lambda i, x: jnp.sort(x).cumsum(0), x),
+        ]
+        x, side = torch.zeros(64, 64, device="cuda"), torch.cuda.Stream()
+        for program in programs:
+            f = jb.wrap(lambda x: program(x), replay=False)
+            results = [f(x), x + 1]
+            gc.collect()
+            torch.cuda.synchronize()
+            torch.cuda._sleep(1 << 31)
+            results.append(f(x))
+            del f
+            gc.collect()
+            with torch.cuda.stream(side):
+                (graph := torch.cuda.CUDAGraph()).capture_begin()
+                y = x + 1
+                time.sleep(2)
+                graph.capture_end()
+            graph.replay()
+            print(y.sum().item(), torch.equal(results[0], results[2]))
+    """
+    assert run_python(code, gpu=True).splitlines() == ["4096.0 True"] * 4

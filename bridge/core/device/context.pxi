@@ -47,21 +47,35 @@ cdef int check(int status) except -1:
     return 0
 
 
-cdef Driver for_monitor
+ctypedef int (*HandleCall)(uintptr_t) noexcept nogil
+cdef HandleCall xla_calls[3]
+cdef int (*exchange_for_xla)(int*) noexcept nogil
 
-cdef int query_relaxed(uintptr_t stream) noexcept nogil:
+cdef inline int call_relaxed(HandleCall call, uintptr_t handle) noexcept nogil:
     cdef int mode = CAPTURE_RELAXED
-    for_monitor.exchange_capture_mode(&mode)
-    cdef int status = for_monitor.query(stream)
-    for_monitor.exchange_capture_mode(&mode)
+    exchange_for_xla(&mode)
+    cdef int status = call(handle)
+    # A thread that Python does not know is XLA's own, and stays relaxed.
+    if PyGILState_GetThisThreadState() != NULL:
+        exchange_for_xla(&mode)
     return status
 
+cdef int first_relaxed(uintptr_t handle) noexcept nogil:
+    return call_relaxed(xla_calls[0], handle)
 
-def relaxed_query(uintptr_t query, uintptr_t exchange_capture_mode):
-    """Return the address of a cuStreamQuery that any thread may call during any capture."""
-    (<uintptr_t*>&for_monitor.query)[0] = query
-    (<uintptr_t*>&for_monitor.exchange_capture_mode)[0] = exchange_capture_mode
-    return <uintptr_t>query_relaxed
+cdef int second_relaxed(uintptr_t handle) noexcept nogil:
+    return call_relaxed(xla_calls[1], handle)
+
+cdef int third_relaxed(uintptr_t handle) noexcept nogil:
+    return call_relaxed(xla_calls[2], handle)
+
+
+def relaxing_calls(uintptr_t exchange_capture_mode, calls):
+    """For each of three driver functions of one handle, return the address of one that calls it in relaxed mode."""
+    (<uintptr_t*>&exchange_for_xla)[0] = exchange_capture_mode
+    for index in range(3):
+        xla_calls[<int>index] = <HandleCall><uintptr_t>calls[index]
+    return [<uintptr_t>first_relaxed, <uintptr_t>second_relaxed, <uintptr_t>third_relaxed]
 
 
 cdef class Context:
