@@ -28,8 +28,6 @@ _DLPACK_CODES = {
     "float8_e5m2fnuz": 13,
     "float8_e8m0fnu": 14,
 }
-# NumPy gives each of these a byte and XLA packs them, so their memory cannot be shared.
-_PACKED = frozenset(["int2", "int4", "uint2", "uint4", "float4_e2m1fn"])
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 NAMES = tuple(_DLPACK_CODES)
@@ -68,7 +66,8 @@ def crosses_dlpack(dtype: object) -> bool:
 
 
 def is_packed(dtype: Any) -> bool:
-    return dtype.name in _PACKED
+    """Return whether only JAX's transfers can carry it, as for int4, which XLA packs and NumPy does not."""
+    return isinstance(dtype, np.dtype) and dtype.type.__module__ == "ml_dtypes" and not crosses_dlpack(dtype)
 
 
 def names_part_of_a_byte(dtype: object) -> bool:

@@ -48,6 +48,22 @@ def test_every_dtype(lib, dtype):
         )
 
 
+@pytest.mark.parametrize("name", ["int2", "float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu"])
+def test_dtypes_that_only_some_releases_of_jax_compute_with(name):
+    dtype, values = getattr(ml_dtypes, name), np.array([0, 1, 1, 0, 1], np.float32)
+    try:
+        expected = np.asarray(jax.jit(lambda x: x.astype(dtype))(values))
+    except (TypeError, RuntimeError):
+        expected = None
+    narrow, widen = jb.wrap(lambda x: x.astype(dtype)), jb.wrap(lambda x: x.astype(np.float32))
+    if expected is None:
+        with pytest.raises((TypeError, RuntimeError)):
+            narrow(values)
+    else:
+        np.testing.assert_array_equal(narrow(values), expected, strict=True)
+        np.testing.assert_array_equal(widen(expected), values, strict=True)
+
+
 @st.composite
 def views(draw):
     """Values in a flat block, and a recipe for an arbitrary view of them."""
