@@ -14,7 +14,7 @@ import pytest
 import racecheck
 from jax import lax
 from libraries import run_python
-from nested_programs import awkward_program
+from nested_programs import awkward_program, short_rows
 from stall import poisoning
 
 import jaxbridge as jb
@@ -48,9 +48,9 @@ def solved(x):
     return bits(like_jit(solve, x)(x))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), "short rows"])
 def test_every_team_gives_xlas_bits(cp, monkeypatch, seed):
-    program = awkward_program(seed)
+    program = short_rows() if seed == "short rows" else awkward_program(seed)
     jitted, sets = program.jitted(), [program.values(number) for number in range(6)]
     reference = like_jit(jitted, *sets[0])
     expected = [bits(reference(*values)) for values in sets]
@@ -169,7 +169,7 @@ import pathlib, sys; sys.path += {folders}
 import cupy as cp, fusing, jax, jaxbridge as jb, pytest
 from jaxbridge._cuda import driver
 from jaxbridge._replay import comparison, tuning
-from nested_programs import awkward_program
+from nested_programs import awkward_program, short_rows
 from programs import Program
 
 def assemble(text, assemble=tuning.assemble):
@@ -208,6 +208,11 @@ def races(folder, program, teams, damage=""):
 @pytest.mark.parametrize("seed", [0, 3, 5])
 def test_every_team_passes_memcheck(tmp_path, seed):
     output = sanitized("memcheck", tmp_path, f"awkward_program({seed})", list(fusing.TEAMS))
+    assert "ERROR SUMMARY: 0 errors" in output and output.count(WHOLE) == len(fusing.TEAMS), output[:8000]
+
+
+def test_shuffles_name_only_the_lanes_that_take_part(tmp_path):
+    output = sanitized("synccheck", tmp_path, "short_rows()", list(fusing.TEAMS))
     assert "ERROR SUMMARY: 0 errors" in output and output.count(WHOLE) == len(fusing.TEAMS), output[:8000]
 
 

@@ -125,6 +125,13 @@ def test_atomics_branches_and_small_linear_algebra(shared, members):
         assert "in parts of" in f.explain(*given).reason
 
 
+def test_sums_of_short_rows(shared, members):
+    def fn(x):
+        return lax.while_loop(lambda x: x[0, 0] < 9000, lambda x: x + x.sum(1, keepdims=True)[::-1] % 900 + 1, x)
+
+    expect(shared, vmap(fn), fn, numbers(70, 21, 2))
+
+
 def test_views_and_wide_arrays(shared):
     f, x = vmap(collatz), shared.array(numbers(99).astype(np.int64))
     for index in (np.s_[1:], np.s_[::-2]):

@@ -97,3 +97,13 @@ def nested_program(seed, sizes=SIZES, kinds=KINDS):
 
     donated = tuple(index for index in range(len(sizes)) if rng.random() < 0.3)
     return Program(fn, [((size,), np.int32) for size in sizes], donated=donated)
+
+
+def short_rows():
+    """XLA sums several such rows in each warp, and the last warp of a block has fewer lanes."""
+
+    def step(turn, arrays):
+        return [jnp.sin(x + turn) / (1 + (x * x).sum(1, keepdims=True)) + x.max(1, keepdims=True) / 4 for x in arrays]
+
+    shapes = [(40, 2), (17, 2), (25, 4), (13, 8), (3, 16)]
+    return Program(lambda *arrays: lax.fori_loop(0, 5, step, list(arrays)), shapes)

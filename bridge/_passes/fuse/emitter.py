@@ -90,7 +90,7 @@ class Emitter:
 .visible .entry {FUSED}({", ".join(f".param .u64 region{region}" for region in self._regions)})
 .reqntid {WARP * self._warps}, 1, 1 .minnctapersm 1 {cluster} {{
 .reg .u32 %_lane, %_warp, %_block, %_thread, %_in_block, %_unit, %_group, %_times;
-.reg .u32 %_barrier, %_votes, %_own32, %_base32;
+.reg .u32 %_barrier, %_mask, %_votes, %_own32, %_base32;
 .reg .u64 %_own, %_base;
 .reg .pred %_is, {VOTE};
 {waits}
@@ -220,9 +220,14 @@ ret;
             else:
                 yield "" if launch.body.has_barrier else _remainder("%_in_block", "%_unit", launch.warps_per_block)
                 yield f"mad.lo.u32 %_thread, %_in_block, {WARP}, %_lane;"
-            if launch.threads % WARP:
+            whole, rest = divmod(launch.threads, WARP)
+            mask = str((1 << (rest or WARP)) - 1)
+            if rest:
                 yield f"setp.ge.u32 %_is, %_thread, {launch.threads}; @%_is bra {skip};"
-            mask = str((1 << min(launch.threads, WARP)) - 1)
+            if rest and whole and launch.body.exchanges_in_warps:
+                # Only the block's last warp lacks some lanes.
+                yield f"setp.lt.u32 %_is, %_thread, {whole * WARP}; selp.b32 %_mask, -1, {mask}, %_is;"
+                mask = "%_mask"
             yield from (self._pasted(each).replace(SYNC, sync).replace(MASK, mask) for each in part)
             yield f"{skip}:"
 

@@ -83,8 +83,7 @@ def _of_kernel(kernel: Kernel, body: Body) -> Launch:
         raise NotFusableError("takes an argument that is not an array") from None
     grid, block, shared = kernel.geometry[:3], kernel.geometry[3:6], body.entry.shared_bytes + kernel.geometry[6]
     launch = Launch(body, grid, block, arguments, kernel.reads, kernel.writes, shared)
-    cooperates = body.has_barrier or body.exchanges_in_warps
-    if launch.threads % WARP and (body.needs_whole_warps or (launch.threads > WARP and cooperates)):
+    if launch.threads % WARP and (body.needs_whole_warps or (launch.threads > WARP and body.has_barrier)):
         raise NotFusableError("synchronises a part of a warp")
     return launch
 
