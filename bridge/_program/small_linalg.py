@@ -18,8 +18,11 @@ from jax.stages import Lowered, Traced
 
 from jaxbridge._jax import plain_linalg
 from jaxbridge._jax.internals.rules import Rule, Rules, geqrf_p
+from jaxbridge._program import runtime_calls
 
 Function = Callable[..., object]
+SizedRule = Callable[..., Function | None]
+"""It takes the limits, and then what a `Rule` does."""
 Axes = tuple[Sequence[int], Sequence[int]]
 
 
@@ -59,6 +62,8 @@ _SMALL_PRODUCT, _TURNS = 1 << 16, 9
 _WARP, _FUSABLE_THREADS = 32, 8192
 # With more multiplications, by a vector and by a matrix, a product is quicker on the whole GPU than in a fused kernel.
 _GPU_VECTOR_PRODUCT, _GPU_MATRIX_PRODUCT = 1 << 15, 1 << 17
+# XLA's own sort is quicker than a replayed one above this many elements.
+_LONGEST_SORT = 512
 
 _LAPACK_DTYPES = ("float32", "float64", "complex64", "complex128")
 PRODUCT_DTYPES = ("bfloat16", "float16", "int32", "int64", "uint32", "uint64", *_LAPACK_DTYPES)
@@ -270,7 +275,7 @@ def _batched(function: Function, rank: int) -> Function:
     return _batched(jax.vmap(function), rank - 1) if rank else function
 
 
-RULES: dict[Primitive, Rule] = {
+RULES: dict[Primitive, SizedRule] = {
     dot_general_p: _product,
     linalg.cholesky_p: functools.partial(_by_rows, plain_linalg.cholesky),
     linalg.lu_p: functools.partial(_by_rows, plain_linalg.lu),
@@ -283,10 +288,11 @@ RULES: dict[Primitive, Rule] = {
 
 
 def _rules_on(*platforms: str) -> dict[Primitive, Rule]:
-    def apply(rule: Rule, platform: str, *operands: ShapedArray, **params: object) -> Function | None:
+    def apply(rule: SizedRule, platform: str, *operands: ShapedArray, **params: object) -> Function | None:
         return rule(LIMITS[platform], platform, *operands, **params) if platform in platforms else None
 
-    return {primitive: functools.partial(apply, rule) for primitive, rule in RULES.items()}
+    own: dict[Primitive, Rule] = {primitive: functools.partial(apply, rule) for primitive, rule in RULES.items()}
+    return own | runtime_calls.rules(set(platforms) - {"cpu"}, _LONGEST_SORT if "cpu" in platforms else 0)
 
 
 _FOR_SMALL_PROGRAMS = Rules(outside_loops=_rules_on("cpu"), in_loops=_rules_on("cpu", "cuda"))

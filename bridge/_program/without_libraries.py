@@ -11,9 +11,9 @@ from jax.extend.core import Primitive
 from jax.lax import dot_general_p
 
 from jaxbridge._jax.internals.rules import Rule, Rules
-from jaxbridge._program import small_linalg
+from jaxbridge._program import runtime_calls, small_linalg
 from jaxbridge._program.compilation import WITHOUT_YNNPACK, Variant
-from jaxbridge._program.small_linalg import LIMITS, Function, Product, SizeLimits
+from jaxbridge._program.small_linalg import LIMITS, Function, Product, SizedRule, SizeLimits
 
 _ANY = 1 << 62
 
@@ -50,11 +50,12 @@ def _widened_product(dtype: np.dtype, dimension_numbers: lax.DotDimensionNumbers
 
 
 def _rules(keeps_large: bool) -> Rules:
-    def apply(rule: Rule, platform: str, *operands: ShapedArray, **params: object) -> Function | None:
+    def apply(rule: SizedRule, platform: str, *operands: ShapedArray, **params: object) -> Function | None:
         return rule(_unlimited(platform), platform, *operands, **params)
 
     rules: dict[Primitive, Rule] = {key: functools.partial(apply, rule) for key, rule in small_linalg.RULES.items()}
     rules[dot_general_p] = functools.partial(_product, keeps_large)
+    rules |= runtime_calls.rules(gamma_on=("cpu", "cuda"), longest_sort=_ANY)
     return Rules(outside_loops=rules, in_loops=rules)
 
 

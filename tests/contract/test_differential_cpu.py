@@ -75,6 +75,7 @@ OWN_KERNELS = {
         [((70,), np.int8), ((70,), np.float64), ((70,), np.float16)],
     ),
     "a descending sort": Program(lambda x: jnp.argsort(with_ties(x), descending=True), [(100,)]),
+    "quantiles": Program(lambda x: (jnp.median(x, 0), jnp.nanquantile(with_ties(x), 0.3, 1)), [(33, 9)]),
     "transposes": Program(lambda x, y: (x.transpose(2, 0, 1), y.T), [(3, 4, 5), ((7, 2), np.complex64)]),
     "Cholesky": Program(lambda a: jnp.linalg.cholesky(a + 9 * jnp.eye(40)), [WIDE]),
     "a solve": Program(jnp.linalg.solve, [WIDE, WIDE]),

@@ -13,6 +13,7 @@ from jax import lax
 from libraries import FAST_PATHS, LIBRARIES, aligned, run_python
 from real_programs import PROGRAMS
 from saving import load, manifest_of, reloaded, saved, simulated_cubins  # noqa: F401
+from scipy import special
 from tensors import needs_torch
 
 import jaxbridge as jb
@@ -140,6 +141,16 @@ def test_quantised_products_need_no_library(real_lib, lhs, rhs, result, rows):
     a[0] = 0
     given = real_lib.array(a), real_lib.array(b)
     real_lib.check(reloaded(fn, *given)(*given), (a.astype(lhs).astype(int) @ b.astype(rhs).astype(int)).astype(result))
+
+
+def test_gamma_functions_and_a_median_need_no_library(real_lib):
+    def fn(x):
+        return lax.lgamma(x), lax.fori_loop(0, 2, lambda _, total: total + lax.digamma(x), 0 * x), jnp.median(x)
+
+    x = np.random.default_rng(0).uniform(-3, 30, 701).astype(np.float32)
+    got = reloaded(fn, real_lib.array(x))(real_lib.array(x))
+    for result, expected in zip(got, (special.gammaln(x), 2 * special.digamma(x), np.median(x)), strict=True):
+        np.testing.assert_allclose(real_lib.read(result), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_constants_keys_and_libm_keep_their_bits(real_lib):

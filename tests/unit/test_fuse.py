@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ import offline
 import pytest
 from fusing import TEAMS
 from jax import lax
-from nested_programs import awkward_program
+from nested_programs import awkward_program, short_rows
 
 from jaxbridge._cuda.assembler import assemble
-from jaxbridge._ir.graph import Slice, While
+from jaxbridge._ir.graph import LibraryCall, Slice, While
 from jaxbridge._passes.fuse.body import Body, Space
 from jaxbridge._passes.fuse.emitter import FUSED
 from jaxbridge._passes.fuse.launches import Launch
@@ -23,7 +24,7 @@ from jaxbridge._passes.fuse.placement import SharedLayout
 from jaxbridge._passes.fuse.runs import Fuser
 from jaxbridge._passes.ordering import clashes
 from jaxbridge._xla import summary
-from jaxbridge._xla.gpu import reader
+from jaxbridge._xla.gpu import library_calls, reader
 
 pytestmark = pytest.mark.route("default")
 needs_plugin = pytest.mark.skipif(offline.plugin_folder() is None, reason="needs JAX's CUDA plug-in")
@@ -183,6 +184,28 @@ def test_a_library_call_stays_between_fused_kernels_and_is_named():
     (loop,) = (node for node in fuser.fuse({None: TEAMS["eight warps"]}).graph.walk() if isinstance(node, While))
     assert [getattr(getattr(node, "function", None), "name", None) for node in loop.body.nodes].count(FUSED) == 2
     assert any(each.startswith("a matrix product of shape [") for each in fuser.obstacles(64))
+
+
+@needs_plugin
+def test_gamma_functions_fuse_in_a_loop_and_replay_outside_one():
+    def step(x):
+        return lax.lgamma(x) + lax.digamma(x)
+
+    fuser = fuser_of(lambda x: lax.while_loop(lambda x: x[0] < 9, step, x), X)
+    assert assembled(fuser.fuse({None: BLOCK})) == [FUSED]
+    calls = [node for node in fuser_of(step, X).recording.graph.walk() if isinstance(node, LibraryCall)]
+    assert len(calls) == (2 if jax.__version_info__ >= (0, 12, 1) else 0)
+    for call in calls:
+        library_calls.check_known(call)
+
+
+@needs_plugin
+def test_sums_of_short_rows_fuse_although_their_last_warp_is_not_full():
+    program = short_rows()
+    fuser = fuser_of(program.fn, *program.values(0))
+    assert any(size > 32 and size % 32 for size in (kernel.geometry[3] for kernel in fuser.recording.kernels))
+    (kernel,) = (fused := fuser.fuse({None: BLOCK})).kernels
+    assert assembled(fused) == [FUSED] and re.search(rb"shfl\.sync.*%_mask", kernel.function.image)
 
 
 @needs_plugin

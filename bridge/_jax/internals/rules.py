@@ -4,8 +4,9 @@ They decide how results round, so JAXBRIDGE_FAST_PATHS does not turn them off.
 """
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
@@ -17,9 +18,17 @@ from jax.stages import Lowered, Traced
 
 from jaxbridge._jax.internals.lowering import is_partitioned_by_xla
 
-__all__ = ["Rule", "Rules", "geqrf_p"]
+__all__ = ["Rule", "Rules", "Usual", "geqrf_p"]
 
-Rule = Callable[..., Callable[..., object] | None]
+
+class Usual(enum.Enum):
+    """A rule's choice of JAX's own lowering, in another form than `jax.jit` takes."""
+
+    FOR_EXPORT = enum.auto()
+    """It avoids jaxlib's newer custom calls: https://docs.jax.dev/en/latest/export/export.html#compatibility-guarantees"""
+
+
+Rule = Callable[..., Callable[..., object] | Usual | None]
 """A rule takes the platform, the operands' types and the parameters, and gives a function of the operands or None."""
 
 
@@ -36,18 +45,7 @@ class Rules:
         return lowered
 
     def _lower_loop(self, context: Any, *operands: object, **params: object) -> object:
-        module = context.module_context
-        # JAX lowers equal operations and functions once in a module, so those in loops need caches of their own.
-        operations, functions = module.cached_primitive_lowerings.setdefault(self, ({}, {}))
-        inner = module.replace(
-            lowering_parameters=dataclasses.replace(module.lowering_parameters, override_lowering_rules=self._in_loops),
-            lowering_cache=operations,
-            cached_primitive_lowerings=functions,
-        )
-        inner_context = context.replace(module_context=inner)
-        results = _usual_rule(while_p, context)(inner_context, *operands, **params)
-        context.tokens_out = inner_context.tokens_out
-        return results
+        return _lower_as_usual(while_p, context, operands, params, override_lowering_rules=self._in_loops)
 
 
 def _overrides(rules: Mapping[Primitive, Rule]) -> Any:
@@ -60,7 +58,27 @@ def _lower(primitive: Primitive, rule: Rule, context: Any, *operands: object, **
     function = None if is_sharded else rule(_platform(context), *context.avals_in, **params)
     if function is None:
         return _usual_rule(primitive, context)(context, *operands, **params)
+    if function is Usual.FOR_EXPORT:
+        return _lower_as_usual(primitive, context, operands, params, for_export=True)
     return mlir.lower_fun(function, multiple_results=primitive.multiple_results)(context, *operands)
+
+
+def _lower_as_usual(
+    primitive: Primitive, context: Any, operands: Sequence[object], params: Mapping[str, object], **changes: Any
+) -> object:
+    """Apply JAX's own rule, with changes to its `LoweringParameters`."""
+    module = context.module_context
+    parameters = dataclasses.replace(module.lowering_parameters, **changes)
+    # JAX lowers equal operations and functions once in a module, so other parameters need caches of their own.
+    operations, functions = module.cached_primitive_lowerings.setdefault(parameters, ({}, {}))
+    inner = context.replace(
+        module_context=module.replace(
+            lowering_parameters=parameters, lowering_cache=operations, cached_primitive_lowerings=functions
+        )
+    )
+    results = _usual_rule(primitive, context)(inner, *operands, **params)
+    context.tokens_out = inner.tokens_out
+    return results
 
 
 def _platform(context: Any) -> str:

@@ -30,7 +30,7 @@ _KNOWN = re.compile(
     (gemm | cublas_lt_matmul | triangular_solve | cudnn | norm | convolution | convolution_reorder | fft | select_k
      | custom_kernel)_thunk
     | __cub\$DeviceRadixSort | xla\.gpu\.ext\.cub_(sort_(keys | pairs) | scan) | __gpu\$TopK
-    | cu_(threefry2x32_ffi | lu_pivots_to_permutation | cholesky_update_ffi)
+    | cu_(threefry2x32_ffi | lu_pivots_to_permutation | cholesky_update_ffi | lgamma_ffi | digamma_ffi)
     | cusolver_(getrf | geqrf | orgqr | ormqr | potrf | syevd | gesvdj | gesvd)_ffi
     """,
     re.VERBOSE,
