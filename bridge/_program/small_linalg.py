@@ -62,8 +62,8 @@ _SMALL_PRODUCT, _TURNS = 1 << 16, 9
 _WARP, _FUSABLE_THREADS = 32, 8192
 # With more multiplications, by a vector and by a matrix, a product is quicker on the whole GPU than in a fused kernel.
 _GPU_VECTOR_PRODUCT, _GPU_MATRIX_PRODUCT = 1 << 15, 1 << 17
-# XLA's own sort is quicker than a replayed one above this many elements.
-_LONGEST_SORT = 512
+# Above this many elements, XLA's own top_k is quicker than a replayed sort.
+_LONGEST_SORT = 256
 
 _LAPACK_DTYPES = ("float32", "float64", "complex64", "complex128")
 PRODUCT_DTYPES = ("bfloat16", "float16", "int32", "int64", "uint32", "uint64", *_LAPACK_DTYPES)

@@ -75,7 +75,7 @@ OWN_KERNELS = {
         [((70,), np.int8), ((70,), np.float64), ((70,), np.float16)],
     ),
     "a descending sort": Program(lambda x: jnp.argsort(with_ties(x), descending=True), [(100,)]),
-    "quantiles": Program(lambda x: (jnp.median(x, 0), jnp.nanquantile(with_ties(x), 0.3, 1)), [(33, 9)]),
+    "quantiles": Program(lambda x: (jnp.median(x, 0), jnp.nanquantile(with_ties(x), 0.3, 1)), [(27, 9)]),
     "transposes": Program(lambda x, y: (x.transpose(2, 0, 1), y.T), [(3, 4, 5), ((7, 2), np.complex64)]),
     "Cholesky": Program(lambda a: jnp.linalg.cholesky(a + 9 * jnp.eye(40)), [WIDE]),
     "a solve": Program(jnp.linalg.solve, [WIDE, WIDE]),
@@ -93,6 +93,21 @@ OWN_KERNELS = {
 @pytest.mark.parametrize("name", OWN_KERNELS)
 def test_what_xla_leaves_to_its_runtime_or_to_a_library(counted, name):
     compare(OWN_KERNELS[name], counted)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "k"), [((250,), 0, 250), ((250,), 0, 7), ((6, 40), 1, 33), ((9, 4, 5), 0, 1)]
+)
+def test_top_k_breaks_ties_and_orders_nans_as_xla_does(counted, shape, axis, k):
+    def fn(x):
+        return lax.top_k(x, k, axis=axis)
+
+    f, rng = jb.wrap(fn, replay=True), np.random.default_rng(0)
+    odd = np.array([0, 1e-42, 1, 2.5, np.inf, np.nan], np.float32)
+    for _ in range(20):
+        x = rng.choice(np.concatenate([odd, -odd]), shape)
+        assert bits(f(x)) == bits(jax.jit(fn)(x))
+    assert counted("replays") == 20
 
 
 @pytest.mark.parametrize("name", ["diffrax_adaptive", "numpyro_hmc_step", "kalman_filter", "optimistix_newton"])
