@@ -174,6 +174,7 @@ PROGRAMS = {
     "argsort": Program(jnp.argsort, [(1 << 16,)]),
     "top k": Program(lambda x: lax.top_k(x, 8), [(16, 4096)]),
     "median": Program(jnp.median, [VECTOR]),
+    "gamma functions": Program(lambda x: (lax.lgamma(x + 2), lax.digamma(x + 2)), [VECTOR]),
     "searchsorted": Program(lambda x: jnp.searchsorted(TABLE, x), [VECTOR]),
     "gather": Program(lambda table, rows: table[rows], [MATRIX, INDICES]),
     "scatter max": Program(lambda x, at: jnp.zeros(64).at[at].max(x), [(4096,), INDICES]),

@@ -347,6 +347,21 @@ def test_equal_library_calls_at_other_addresses_are_captured_once():
     assert first.thunk == second.thunk and first.writes and set(first.writes) < set(first.operands)
 
 
+def test_no_special_function_is_an_unknown_call():
+    """A release of JAX may move one into jaxlib, and every model that uses it would take dispatch."""
+    unary = "lgamma digamma erf erfc erf_inv bessel_i0e bessel_i1e expm1 log1p logistic tan asin acosh atanh cbrt"
+    binary = "atan2 pow polygamma zeta igamma igammac"
+
+    def fn(x):
+        results = [getattr(lax, name)(x) for name in unary.split()]
+        return [*results, *(getattr(lax, name)(x, x + 1) for name in binary.split()), lax.betainc(x, x + 1, x + 2)]
+
+    found = read(fn, X)
+    assert nodes_of(found, Kernel)
+    for call in nodes_of(found, LibraryCall):
+        library_calls.check_known(call)
+
+
 def scheduled(found, **options):
     """The graph of a route, in which no two regions may share memory."""
 
