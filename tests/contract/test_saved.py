@@ -17,6 +17,7 @@ from scipy import special
 from tensors import needs_torch
 
 import jaxbridge as jb
+from jaxbridge._replay import tuning
 
 pytestmark = [pytest.mark.route("default"), pytest.mark.skipif(not FAST_PATHS, reason="saving needs replay")]
 X = np.linspace(0, 1, 8, dtype=np.float32)
@@ -294,9 +295,11 @@ def test_another_architecture_is_refused(simulation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", ["cupy", pytest.param("torch", marks=needs_torch)])
-def test_fused_kernels_run_in_a_process_without_jax(tmp_path, library):
+def test_fused_kernels_run_in_a_process_without_jax(tmp_path, monkeypatch, library):
     import cupy
 
+    # Other processes on the GPU could make the unfused graph seem quicker.
+    monkeypatch.setattr(tuning, "_MARGIN", float("inf"))
     x = cupy.asarray(X)
     plan = jb.wrap(lambda x: lax.fori_loop(0, 200, lambda i, x: jnp.sin(x[::-1]) + x.mean(), x)).plan(x)
     plan.save(tmp_path / "f.jxb")
