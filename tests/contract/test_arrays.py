@@ -48,7 +48,9 @@ def test_every_dtype(lib, dtype):
         )
 
 
-@pytest.mark.parametrize("name", ["int2", "float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu"])
+@pytest.mark.parametrize(
+    "name", [name for name in ("int2", "float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu") if hasattr(ml_dtypes, name)]
+)
 def test_dtypes_that_only_some_releases_of_jax_compute_with(name):
     dtype, values = getattr(ml_dtypes, name), np.array([0, 1, 1, 0, 1], np.float32)
     try:
