@@ -52,18 +52,21 @@ def test_every_dtype(lib, dtype):
     "name", [name for name in ("int2", "float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu") if hasattr(ml_dtypes, name)]
 )
 def test_dtypes_that_only_some_releases_of_jax_compute_with(name):
-    dtype, values = getattr(ml_dtypes, name), np.array([0, 1, 1, 0, 1], np.float32)
-    try:
-        expected = np.asarray(jax.jit(lambda x: x.astype(dtype))(values))
-    except (TypeError, RuntimeError):
-        expected = None
-    narrow, widen = jb.wrap(lambda x: x.astype(dtype)), jb.wrap(lambda x: x.astype(np.float32))
-    if expected is None:
-        with pytest.raises((TypeError, RuntimeError)):
-            narrow(values)
-    else:
-        np.testing.assert_array_equal(narrow(values), expected, strict=True)
-        np.testing.assert_array_equal(widen(expected), values, strict=True)
+    wide = np.array([0, 1, 1, 0, 1], np.float32)
+    narrow = wide.astype(getattr(ml_dtypes, name))
+    # JAX 0.11.2 casts to float6, but not from it.
+    for values, expected in (wide, narrow), (narrow, wide):
+
+        def cast(x, dtype=expected.dtype):
+            return x.astype(dtype)
+
+        try:
+            jax.jit(cast)(values).block_until_ready()
+        except (TypeError, RuntimeError):
+            with pytest.raises((TypeError, RuntimeError)):
+                jb.wrap(cast)(values)
+        else:
+            np.testing.assert_array_equal(jb.wrap(cast)(values), expected, strict=True)
 
 
 @st.composite
